@@ -1,0 +1,2 @@
+# The demo: scikit-learn's digits at 16 pixels. Its settings are the defaults of the schema.
+data: {name: digits}

@@ -1,0 +1,1 @@
+"""Settings: schema, parsing, recipes. Free of torch."""

@@ -1,0 +1,27 @@
+"""When two sets of settings are the same experiment."""
+
+import hashlib
+import json
+
+from moco.config.parse import FIELDS, Settings, settings_of
+from moco.config.schema import Config
+
+_INCIDENTAL = ("out", "data.workers", "train.device", "train.compile", "train.log_every", "train.checkpoint_every")
+
+
+def experiment(config: Config) -> Settings:
+    """The settings that shape the result."""
+    return {k: v for k, v in settings_of(config).items() if k not in _INCIDENTAL and not k.startswith("wandb.")}
+
+
+def experiment_hash(config: Config) -> str:
+    # Defaults are left out, so that a release that adds a setting keeps the names of existing folders.
+    chosen = {key: value for key, value in experiment(config).items() if value != FIELDS[key].default}
+    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def differences(saved: Config, wanted: Config) -> list[str]:
+    before, now = experiment(saved), experiment(wanted)
+    if wanted.train.precision == "auto":
+        now["train.precision"] = saved.train.precision
+    return [f"{key} ({before[key]} there, {now[key]} here)" for key in now if before[key] != now[key]]

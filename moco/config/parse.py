@@ -1,0 +1,144 @@
+"""From YAML and `key=value` words to a checked `Config`.
+
+Values stay text until the field that they belong to converts them: YAML's own guesses would make `1e-4` a
+string, `off` a boolean and `010` eight.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from moco.config import rules
+from moco.config.schema import Config, Section
+from moco.errors import MocoError, suggestion
+
+Settings = dict[str, Any]  # by dotted key
+MAX_FILE_BYTES = 1 << 20
+_PATHS = ("out", "data.root", "model.weights")
+
+
+def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
+    found = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            found |= _fields(type(field.default), f"{name}.")
+        else:
+            found[prefix + name] = field
+    return found
+
+
+FIELDS = _fields(Config)
+_BY_UNDERSCORES = {key.replace(".", "_"): key for key in FIELDS}
+
+
+class _TextLoader(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A file's mapping, with every scalar as text."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise MocoError(f"{path} is over 1 MB, too large for a settings file.")
+    try:
+        content = yaml.load(path.read_bytes(), _TextLoader) or {}
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise MocoError(f"{path}, line {line}: {error.problem}.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise MocoError(f"{path} is not YAML in UTF-8 or UTF-16. Save it as UTF-8.") from error
+    if not isinstance(content, dict):
+        raise MocoError(f"{path} must hold `setting: value` lines.")
+    return content
+
+
+def canonical(key: str) -> str:
+    """The dotted name of a setting, also from the underscore spelling of W&B agents."""
+    plain = key.strip().lower().replace(".", "_").replace("-", "_")
+    if plain == "recipe":
+        return plain
+    if plain not in _BY_UNDERSCORES:
+        if inside := [name for name in FIELDS if name.startswith(f"{plain}.")]:
+            raise MocoError(f"{key} is a section, not a setting. It holds {', '.join(inside)}.")
+        ending = [name for name in FIELDS if name.endswith(f".{plain}")]
+        hint = f" Did you mean {ending[0]}?" if ending else suggestion(key, FIELDS)
+        raise MocoError(f"{key} is not a setting.{hint}")
+    return _BY_UNDERSCORES[plain]
+
+
+def collect(pairs: Iterable[tuple[str, Any]]) -> Settings:
+    settings: Settings = {}
+    for spelling, value in pairs:
+        key = canonical(spelling)
+        if key in settings:
+            raise MocoError(f"{key} is set twice.")
+        settings[key] = value
+    return settings
+
+
+def flatten(tree: Mapping[str, Any]) -> Settings:
+    pairs = []
+    for name, value in tree.items():
+        pairs += [(f"{name}.{k}", v) for k, v in value.items()] if isinstance(value, dict) else [(name, value)]
+    return collect(pairs)
+
+
+def from_words(words: Iterable[str]) -> Settings:
+    pairs = []
+    for word in words:
+        key, equals, value = word.removeprefix("--").partition("=")
+        if not equals:
+            raise MocoError(f"Expected key=value, got {word!r}.")
+        pairs.append((key, value))
+    return collect(pairs)
+
+
+def _convert(key: str, value: Any) -> Any:
+    """Spellings that pydantic does not take: nulls, lists in one word, 1e4 as a count, letter case."""
+    if not isinstance(value, str):
+        return value
+    annotation, text = FIELDS[key].annotation, value.strip()
+    options = get_args(annotation)
+    if type(None) in options and text.lower() in ("", "~", "null", "none"):
+        return None
+    if list in map(get_origin, (annotation, *options)):
+        return [item.strip(" '\"") for item in text.strip("[]").split(",") if item.strip()]
+    if text.lower() in options:
+        return text.lower()
+    if key in _PATHS:
+        return str(Path(value).expanduser().absolute())
+    if "int" in str(annotation) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", text):
+        return float(text)
+    return value
+
+
+def validate(settings: Mapping[str, Any]) -> Config:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = _convert(key, value)
+    try:
+        config = Config.model_validate(tree)
+    except ValidationError as error:
+        lines = [f"{'.'.join(map(str, e['loc'][:2]))}={e['input']!s:.80}: {e['msg']}." for e in error.errors()]
+        raise MocoError("\n".join(lines)) from error
+    rules.check(config)
+    return config
+
+
+def settings_of(config: Config) -> Settings:
+    return flatten(config.model_dump())
+
+
+def amend(config: Config, changes: Mapping[str, Any]) -> Config:
+    return validate(settings_of(config) | dict(changes))

@@ -1,0 +1,56 @@
+"""Recipes: settings files, found by name or path, each optionally built on another."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from moco.config.identity import experiment_hash
+from moco.config.parse import Settings, flatten, read_yaml, validate
+from moco.config.schema import Config
+from moco.errors import MocoError, suggestion
+
+_PACKAGE = Path(__file__).parent.parent
+FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+DEMO = "digits"
+
+
+def names(folder: Path = FOLDER) -> list[str]:
+    return sorted(path.stem for path in folder.glob("*.yaml"))
+
+
+def find(recipe: str, beside: Path = Path()) -> Path:
+    if recipe in names():
+        return FOLDER / f"{recipe}.yaml"
+    if (beside / recipe).is_file():
+        return beside / recipe
+    raise MocoError(
+        f"{recipe} is neither a recipe nor a file.{suggestion(recipe, names())} Recipes: {', '.join(names())}."
+    )
+
+
+def read(path: Path, built_on_it: tuple[Path, ...] = ()) -> Settings:
+    if path.resolve() in built_on_it:
+        raise MocoError(f"{path} is its own base: `recipe` goes round in a circle.")
+    tree = read_yaml(path)
+    try:
+        settings = flatten(tree)
+    except MocoError as error:
+        raise MocoError(f"{path}: {error}") from error
+    if "recipe" not in settings:
+        return settings
+    base = find(str(settings.pop("recipe")), path.parent)
+    return read(base, (*built_on_it, path.resolve())) | settings
+
+
+def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
+    """A recipe with overrides on top and `out` filled in. The overrides may name the recipe instead."""
+    changes = dict(overrides)
+    if recipe and "recipe" in changes:
+        raise MocoError(f"Two recipes are named: {recipe} and {changes['recipe']}.")
+    path = find(str(changes.pop("recipe", recipe or DEMO)))
+    settings = read(path)
+    if path.name == "config.yaml" and path.with_name("checkpoint.pt").exists():
+        settings["out"] = str(path.parent)  # a run's own settings continue it, wherever it has been moved
+    settings |= changes
+    config = validate(settings)
+    return config if config.out else validate(settings | {"out": f"runs/{path.stem}-{experiment_hash(config)}"})

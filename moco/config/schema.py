@@ -1,0 +1,322 @@
+"""Every setting. Defaults are the digits demo; the text under a field is its entry in docs/settings.md."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Whole = Annotated[int, Field(ge=0, le=2**31)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0)]
+Metric = Literal[
+    "knn", "linear", "prototype", "retrieval", "clustering", "geometry", "spearman", "recall_at_10", "zero_shot"
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Data(Section):
+    name: Literal[
+        "digits", "fashion-mnist", "cifar10", "cifar100", "folder",
+        "sentences", "sentence-pairs", "relations", "captions", "series", "interactions",
+    ] = "digits"  # fmt: skip
+    """The source of samples."""
+    root: str | None = None
+    """The folder or file to read. Unset, Fashion-MNIST and CIFAR are downloaded."""
+    limit: Count | None = None
+    """Train on this many samples, a fixed draw. Held-out data stays whole."""
+    held_out: Literal["test", "validation"] = "test"
+    """What to evaluate on. Tune on `validation`: the data's own split, or else a tenth taken out of training."""
+    size: Annotated[int, Field(ge=8, le=2048)] | None = None
+    """Side of an image view in pixels. Unset: the images' own, at most 224 (digits: 16)."""
+    stream: bool | None = None
+    """Read an image folder from disk at each step. Unset: yes, unless its images are small and alike."""
+    workers: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Threads that decode images, in each process. Unset: its share of the cores, at most 16."""
+    bad_files: Literal["stop", "skip"] = "stop"
+    """`skip` decodes every image at the start, and names and leaves out those that fail."""
+    mean: list[float] | None = None
+    """Mean of each channel, on a 0 to 1 scale. Unset: the data set's, or ImageNet's for a folder."""
+    std: list[Positive] | None = None
+    """Standard deviation of each channel."""
+    max_tokens: Annotated[int, Field(ge=8, le=8192)] = 64
+    """Longer texts are cut to this many tokens."""
+    min_score: float | None = None
+    """Train only on sentence pairs or ratings that score at least this."""
+    window: Annotated[int, Field(ge=16)] = 256
+    """Samples in one window of a series."""
+
+
+class Columns(Section):
+    text: str = "text"
+    """A sentence, or the first of a pair."""
+    second: str = "second"
+    """The second sentence of a pair."""
+    negative: str = "negative"
+    """A hard negative for a pair (optional)."""
+    score: str = "score"
+    """How similar a pair is (optional in training files)."""
+    head: str = "head"
+    """The first entity of a relation, as written in the text."""
+    tail: str = "tail"
+    """The second entity."""
+    label: str = "label"
+    """A class."""
+    description: str = "description"
+    """What a class means, in the labels file."""
+    image: str = "image"
+    """The path of a captioned image, from the table's folder."""
+    caption: str = "caption"
+    """Its caption."""
+    split: str = "split"
+    """`train`, `val` or `test`, where one table holds all splits (optional)."""
+    user: str = "userId"
+    """Who chose an item."""
+    item: str = "movieId"
+    """The item chosen."""
+    rating: str = "rating"
+    """Its rating (read only with `data.min_score`)."""
+    time: str = "timestamp"
+    """When, as a number or an ISO 8601 date."""
+
+
+class Augment(Section):
+    crop: Annotated[float, Field(gt=0, le=1)] = 0.6
+    """Smallest share of the area that a random resized crop keeps."""
+    flip: Share = 0.0
+    """Chance of a horizontal flip."""
+    jitter: Share = 1.0
+    """Chance of colour jitter: the next four, in random order."""
+    brightness: Amount = 0.4
+    """Jitter strength."""
+    contrast: Amount = 0.4
+    """Jitter strength."""
+    saturation: Amount = 0.0
+    """Jitter strength."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """Largest hue shift, in turns."""
+    grey: Share = 0.0
+    """Chance of conversion to grey."""
+    grey_first: bool = False
+    """Grey before jitter, as in MoCo v1."""
+    blur: Share = 0.0
+    """Chance of Gaussian blur, with σ from 0.1 to 2."""
+    blur_second: Share | None = None
+    """The same for the second view, where it differs."""
+    solarise: Share = 0.0
+    """Chance that the second view is solarised."""
+    shift: Share = 0.5
+    """Series: largest time shift, as a share of the window."""
+    mask: Share = 0.2
+    """Series: longest stretch set to zero, as a share of the window."""
+    noise: Amount = 0.1
+    """Series: Gaussian noise, in standard deviations of the training data."""
+
+
+class Model(Section):
+    backbone: str = "convnet16"
+    """`convnet16` or a timm name for images; a Hugging Face name or folder for text; `convnet1d`; `embedding`."""
+    text_backbone: str = "distilbert/distilbert-base-uncased"
+    """The text tower beside an image backbone. Always starts from its published weights."""
+    pretrained: bool = False
+    """Start `backbone` from its published weights."""
+    weights: str | None = None
+    """Warm start from a run, an export or an official MoCo checkpoint."""
+    small_stem: bool = False
+    """Give a ResNet a 3×3 stride-1 first convolution and no max-pool."""
+    freeze_patches: bool = False
+    """Do not train a ViT's patch embedding (MoCo v3)."""
+    pooling: Literal["mean", "cls"] = "mean"
+    """How a sentence's tokens become one feature. Relations use their two entities."""
+    dim: Annotated[int, Field(ge=1, le=65536)] = 128
+    """Width of the projection."""
+    head: Literal["none", "linear", "mlp"] = "mlp"
+    """The projection head. With `none` the loss acts on the backbone's features."""
+    hidden: Annotated[int, Field(ge=1, le=65536)] = 256
+    """Width of the hidden layers of the MLP and the predictor."""
+    head_layers: Annotated[int, Field(ge=2, le=16)] = 2
+    """Linear layers in the MLP."""
+    head_norm: bool = False
+    """BatchNorm after each layer of the MLP (MoCo v3, SimCLR)."""
+    predictor_norm: bool = False
+    """End MoCo v3's predictor in BatchNorm, as for ViTs."""
+    bn_group: Annotated[int, Field(ge=2)] | None = 32
+    """Samples that share BatchNorm statistics and a dropout seed. `null`: the global batch, across processes."""
+
+
+class Method(Section):
+    name: Literal["moco", "supcon", "cpl", "conpl", "simclr", "moco_v3", "pairs", "clip", "descriptions"] = "moco"
+    """The objective."""
+    temperature: Positive = 0.2
+    """Divides similarities. `clip` starts from it and learns it; `conpl` has none."""
+    momentum: Share = 0.99
+    """Share of the key encoder kept at each step. 0 uses the query encoder itself; 1 freezes it."""
+    symmetric: bool = False
+    """Add the loss with the views swapped, and enqueue the keys of both."""
+    similarity: Literal["cosine", "dot"] = "cosine"
+    """`dot` leaves projections unnormalised."""
+    age_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """A stored negative's logit is multiplied by this to the power of its age."""
+    loss_scale: Positive = 1.0
+    """Multiplies the loss. The published SupCon recipe needs temperature / 0.07."""
+    margin: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    """CPL's margin."""
+    slope: Amount = 0.5
+    """CPL's slope."""
+    closeness: Amount = 0.1
+    """ConPL: wrong classes within this of the true class's score are negatives."""
+
+
+class Queue(Section):
+    kind: Literal["fifo", "bank"] = "fifo"
+    """`fifo`: the newest keys. `bank`: one row a training sample, written by the query encoder."""
+    size: Annotated[int, Field(ge=1, le=2**26)] = 256
+    """K, the number of stored keys (`fifo`)."""
+    init: Literal["empty", "random"] = "empty"
+    """`random` starts full of random unit vectors, as published."""
+    mask_same_id: bool = True
+    """Leave stored features of the query's own sample out of the loss."""
+    delay: Annotated[int, Field(ge=0, le=65536)] = 0
+    """Steps that keys wait before they count: older negatives, the same number."""
+    sample: Count | None = None
+    """Use this many stored entries a step, one draw for the batch: fewer negatives, the same ages."""
+
+
+class Negatives(Section):
+    strategy: Literal["all", "random", "mined", "batch", "given"] = "all"
+    """All that the method offers; `count` at random; the `count` hardest; the batch's own; or the data's own."""
+    count: Count | None = None
+    """Negatives for each query, after filtering."""
+    skip: Whole = 0
+    """Mining passes over this many of the hardest."""
+    mask_same_label: bool = False
+    """Leave out negatives of the query's class. The run then counts as using labels."""
+    max_similarity: float | None = None
+    """Leave out negatives more similar to the query than this."""
+    positive_margin: float | None = None
+    """Leave out negatives more similar than the positive, less this."""
+
+
+class Staleness(Section):
+    every: Whole = 50
+    """Steps between measurements of drift and harm. 0: never."""
+    groups: Count = 8
+    """Groups encoded again for one measurement."""
+
+
+class Refresh(Section):
+    policy: Literal["none", "oldest", "hardest", "full", "moments", "transport"] = "none"
+    """How stored features are brought up to date."""
+    every: Count = 1
+    """Steps between refreshes."""
+    budget: Count = 256
+    """Most samples encoded in one refresh, in whole groups. `full` and `moments` ignore it."""
+    ridge: Positive = 0.01
+    """Regularisation of the `transport` map."""
+
+
+class Continual(Section):
+    tasks: Annotated[int, Field(ge=2)] | None = None
+    """Classes arrive in this many tasks, each trained for `train.epochs`."""
+    shots: Count | None = 5
+    """Samples of each class in tasks after the first. `null`: all."""
+    exemplars: Count = 3
+    """Samples of each class that are replayed in later tasks and make its prototype."""
+
+
+class Train(Section):
+    epochs: Count = 30
+    """Passes over the data. The short last batch of each is dropped."""
+    steps: Count | None = None
+    """Train for this many steps instead."""
+    batch_size: Annotated[int, Field(ge=2, le=2**20)] = 128
+    """The global batch, whatever the number of processes."""
+    optimizer: Literal["sgd", "adamw", "lars"] = "sgd"
+    """SGD and LARS use momentum 0.9."""
+    lr: Amount = 0.06
+    """Peak learning rate, never scaled by batch or process count."""
+    weight_decay: Amount = 5e-4
+    """LARS exempts biases and normalisation parameters."""
+    schedule: Literal["cosine", "cosine_epoch", "step", "constant"] = "cosine"
+    """Cosine by step or by epoch; or ×0.1 at 60% and 80% of training."""
+    warmup_epochs: Amount = 0.0
+    """Length of the linear warm-up."""
+    warmup_from: Share = 0.0
+    """Where the warm-up starts, as a share of `lr`."""
+    cosine_to: Share = 0.0
+    """Where the cosine ends, as a share of `lr`."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """For the encoders. `auto`: bf16 where the hardware has it, fp16 on older GPUs, else fp32."""
+    compile: bool = False
+    """Run image encoders and augmentation through `torch.compile`."""
+    log_every: Count = 10
+    """Steps between metric rows."""
+    checkpoint_every: Count = 500
+    """Steps between checkpoints."""
+
+
+class Eval(Section):
+    metrics: list[Metric] = ["knn"]
+    """Measured before, during and after training. `[]`: no evaluation."""
+    during: Whole = 4
+    """Evaluations between the first and the last, evenly spaced."""
+    layer: Literal["backbone", "head"] = "backbone"
+    """Whose output is evaluated."""
+    knn_k: Count = 20
+    """Neighbours that vote."""
+    knn_temperature: Positive = 0.1
+    """A neighbour's vote is exp(cosine / this)."""
+    gallery: Count | None = None
+    """Fit kNN, probes and prototypes on this many training samples, a fixed draw."""
+    probe: Literal["auto", "imagenet"] = "auto"
+    """The linear probe: one that needs no tuning, or the published protocol (run by `moco eval` only)."""
+
+
+class Wandb(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto`: as `WANDB_MODE` says; else online if logged in; else local files only."""
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = "moco"
+    """At most 128 characters, none of `/ \\ # ? % :`."""
+    entity: str | None = None
+    """The team or user. Unset: your default."""
+    group: Annotated[str, Field(max_length=128)] | None = None
+    """A sweep sets this to its name."""
+    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = []
+    """Each at most 64 characters."""
+
+
+class Config(Section):
+    seed: Whole = 0
+    """Decides initial weights, sample order, augmentation, grouping and dropout."""
+    out: str | None = None
+    """The run folder. Unset: `runs/<recipe>-<hash of the settings>`."""
+    data: Data = Data()
+    columns: Columns = Columns()
+    augment: Augment = Augment()
+    model: Model = Model()
+    method: Method = Method()
+    queue: Queue = Queue()
+    negatives: Negatives = Negatives()
+    staleness: Staleness = Staleness()
+    refresh: Refresh = Refresh()
+    continual: Continual = Continual()
+    train: Train = Train()
+    eval: Eval = Eval()
+    wandb: Wandb = Wandb()
+
+    @property
+    def group_size(self) -> int:
+        return self.model.bn_group or self.train.batch_size
+
+    @property
+    def stores_features(self) -> bool:
+        return self.method.name in ("moco", "supcon", "cpl", "conpl") and self.negatives.strategy != "batch"
+
+    @property
+    def uses_labels(self) -> bool:
+        return self.method.name in ("supcon", "cpl", "conpl", "descriptions") or self.negatives.mask_same_label

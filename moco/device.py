@@ -1,0 +1,108 @@
+"""What differs between a CPU and a GPU."""
+
+import ctypes
+import platform
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moco.errors import MocoError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+
+
+def choose_device(setting: str, local_rank: int = 0) -> torch.device:
+    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(setting.partition(":")[2] or 0) + local_rank
+    if index >= torch.cuda.device_count():
+        raise MocoError(
+            f"train.device={setting} needs GPU {index}, and this machine shows {torch.cuda.device_count()}. "
+            "Start one process a GPU, or set train.device=cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_precision(setting: str, device: torch.device) -> str:
+    if setting != "auto":
+        return setting
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def tune_process(device: torch.device, precision: str) -> None:
+    """Process-wide speed settings, for the commands. The library parts never call this."""
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = precision != "fp32"
+        torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+    elif platform.libc_ver()[0] == "glibc":
+        # glibc hands each large activation back to the kernel, and the next step faults its pages in again.
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
+
+
+def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Host values on the device, without waiting for it."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def dot_rows(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T without gradient. On AMD processors oneDNN does it twice as fast as torch's BLAS."""
+    if _ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel() and right.numel():
+        return torch.ops.mkldnn._linear_pointwise(left.detach(), right.detach(), None, "none", [], "")
+    return left.detach() @ right.detach().T
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+class Stopwatch:
+    """Adds up the device's time over stretches of work. Only reading it waits for a GPU."""
+
+    def __init__(self, device: torch.device, seconds: float = 0.0) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._seconds = seconds
+        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if self._on_gpu:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            yield
+            end.record()
+            self._events.append((start, end))
+        else:
+            began = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - began
+
+    @property
+    def seconds(self) -> float:
+        while self._events:
+            start, end = self._events.pop()
+            end.synchronize()
+            self._seconds += start.elapsed_time(end) / 1000
+        return self._seconds

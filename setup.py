@@ -1,0 +1,21 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="moco",
+    version="0.1.0",
+    description="Momentum contrast, with the staleness of its negatives measured",
+    python_requires=">=3.11",
+    # configs/ is installed as moco/recipes, so that recipes are found by name outside a checkout.
+    packages=[*find_packages(include=["moco", "moco.*"]), "moco.recipes", "moco.recipes.sweeps"],
+    package_dir={"moco.recipes": "configs"},
+    package_data={"": ["*.yaml", "*.css"]},
+    install_requires=Path(__file__).with_name("requirements.txt").read_text().split(),
+    extras_require={
+        "text": ["transformers>=5"],
+        "bench": ["lightly>=1.6"],
+        "dev": ["transformers>=5", "pytest", "ruff", "mypy", "types-PyYAML", "pytorch-metric-learning"],
+    },
+    entry_points={"console_scripts": ["moco = moco.cli:main"]},
+)
