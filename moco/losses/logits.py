@@ -1,0 +1,53 @@
+"""What every loss shares: precision, normalisation, and the softmax over masked logits."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def check_temperature(temperature: float) -> None:
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be above 0; got {temperature}.")
+
+
+def precise(features: Tensor) -> Tensor:
+    return features.to(torch.promote_types(features.dtype, torch.float32))
+
+
+def unit(features: Tensor) -> Tensor:
+    return F.normalize(precise(features), dim=-1, eps=1e-12)
+
+
+def cosines(anchors: Tensor, candidates: Tensor) -> Tensor:
+    with torch.autocast(anchors.device.type, enabled=False):
+        return unit(anchors) @ unit(candidates).T
+
+
+def same(first: Tensor, second: Tensor) -> Tensor:
+    """(N, M): which ids or labels are equal. −1 is unknown, and equals nothing."""
+    return (first[:, None] == second) & (first[:, None] >= 0)
+
+
+def anchor_losses(logits: Tensor, positive: Tensor, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Log-sum-exp over the kept candidates less the mean positive logit, and which anchors have a positive.
+
+    The others get a loss of 0, and are meant to be left out of the mean.
+    """
+    positives = positive.sum(1)
+    counted = positives > 0
+    masked = logits if kept is None else logits.masked_fill(~(kept | positive) & counted[:, None], -math.inf)
+    losses = masked.logsumexp(1) - (logits * positive).sum(1) / positives.clamp_min(1)
+    return torch.where(counted, losses, 0), counted
+
+
+def mean_loss(logits: Tensor, positive: Tensor, kept: Tensor | None = None) -> Tensor:
+    losses, counted = anchor_losses(logits, positive, kept)
+    return losses.sum() / counted.sum().clamp_min(1)
+
+
+def spread(features: Tensor) -> Tensor:
+    """Mean of 1 − cosine over pairs of different rows: 0 when features have collapsed."""
+    rows, count = unit(features.detach()), len(features)
+    return (rows - rows.mean(0)).square().sum() / max(1, count - 1)

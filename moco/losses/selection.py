@@ -1,0 +1,72 @@
+"""Which candidates count as negatives: filter out likely false ones, then choose among the rest."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moco.losses.logits import same
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Sample ids and labels of some features. −1 is unknown."""
+
+    ids: Tensor
+    labels: Tensor
+
+    def __getitem__(self, rows: slice | Tensor) -> "Tags":
+        return Tags(self.ids[rows], self.labels[rows])
+
+    def __add__(self, other: "Tags") -> "Tags":
+        return Tags(torch.cat([self.ids, other.ids]), torch.cat([self.labels, other.labels]))
+
+    def unknown(self) -> "Tags":
+        return Tags(torch.full_like(self.ids, -1), torch.full_like(self.labels, -1))
+
+
+def highest(scores: Tensor, count: int) -> Tensor:
+    """Mask of each row's `count` highest finite scores. Ties go to the lower index."""
+    finite = scores > -math.inf
+    if count >= scores.shape[1]:
+        return finite
+    cut = scores.topk(count, sorted=False).values.amin(1, keepdim=True)
+    above, tied = scores > cut, scores == cut
+    return finite & (above | (tied & (tied.cumsum(1, dtype=torch.int32) <= count - above.sum(1, keepdim=True))))
+
+
+@dataclass(frozen=True)
+class Selection:
+    same_id: bool = False
+    same_label: bool = False
+    max_similarity: float | None = None
+    positive_margin: float | None = None
+    count: int | None = None
+    mined: bool = False
+    skip: int = 0
+
+    @property
+    def by_id_alone(self) -> bool:
+        return self in (Selection(), Selection(same_id=True))
+
+    def filters(self, similarity: Tensor, positive: Tensor, anchors: Tags, candidates: Tags) -> dict[str, Tensor]:
+        """What each active filter would remove from `similarity` (N, M), given the positives' similarity (N,)."""
+        found = {}
+        if self.same_id:
+            found["id"] = same(anchors.ids, candidates.ids)
+        if self.same_label:
+            found["label"] = same(anchors.labels, candidates.labels)
+        if self.max_similarity is not None:
+            found["similarity"] = similarity > self.max_similarity
+        if self.positive_margin is not None:
+            found["margin"] = similarity > positive[:, None] - self.positive_margin
+        return found
+
+    def choose(self, similarity: Tensor, eligible: Tensor, priority: Tensor | None) -> Tensor:
+        """`count` eligible candidates a row: the most similar if mined, else those of highest random `priority`."""
+        if self.count is None:
+            return eligible
+        scores = torch.where(eligible, similarity if priority is None else priority, -math.inf)
+        chosen = highest(scores, self.count + self.skip)
+        return chosen & ~highest(scores, self.skip) if self.skip else chosen

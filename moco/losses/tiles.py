@@ -1,0 +1,96 @@
+"""One pass over the negatives, a tile at a time, that yields what InfoNCE and its gradient need."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moco.device import dot_rows
+
+Keep = Callable[[Tensor, slice], Tensor]  # (similarities of some queries, their rows) -> which negatives count
+_CPU_TILE_ELEMENTS = 1 << 19
+_GPU_TILE_ELEMENTS = 1 << 24
+_BLOCK_ELEMENTS = 1 << 21
+
+
+class Softmax(NamedTuple):
+    """Each query's softmax over its negatives. A query with none has −∞, 0 and −∞."""
+
+    log_sum: Tensor  # (B,) log-sum-exp of the logits
+    mean: Tensor  # (B, D) softmax-weighted mean negative
+    largest: Tensor  # (B,) largest logit
+
+
+def finish(peak: Tensor, mass: Tensor, weighted: Tensor) -> Softmax:
+    """From running sums in base 2, each relative to the row's `peak`."""
+    empty = mass == 0
+    largest = (peak * math.log(2)).masked_fill(empty, -math.inf)
+    return Softmax(largest + mass.log(), weighted / mass.masked_fill(empty, 1)[:, None], largest)
+
+
+def row_blocks(rows: int, columns: int) -> Iterator[slice]:
+    """Slices of rows small enough that a block of similarities has a bounded size."""
+    each = max(1, _BLOCK_ELEMENTS // max(1, columns))
+    return (slice(start, start + each) for start in range(0, rows, each))
+
+
+def _id_mask(ids: Tensor, negative_ids: Tensor) -> Callable[[Tensor, slice], None]:
+    if not ids.is_cpu:
+
+        def compare_all(logits: Tensor, tile: slice) -> None:
+            logits.masked_fill_((ids[:, None] == negative_ids[tile]) & (ids[:, None] >= 0), -math.inf)
+
+        return compare_all
+
+    # Few stored ids occur in the batch, so only their columns are compared.
+    own, stored = ids.numpy(), negative_ids.numpy()
+    occurs = np.isin(stored, own[own >= 0])
+
+    def compare_few(logits: Tensor, tile: slice) -> None:
+        columns = np.flatnonzero(occurs[tile])
+        rows, which = np.nonzero(own[:, None] == stored[tile][columns])
+        logits.numpy()[rows, columns[which]] = -math.inf
+
+    return compare_few
+
+
+def by_columns(
+    queries: Tensor, negatives: Tensor, ids: Tensor | None, negative_ids: Tensor | None, weights: Tensor | None
+) -> Softmax:
+    """`queries` are already divided by the temperature."""
+    scaled = queries * math.log2(math.e)  # exp2 is several times faster than exp on a CPU
+    mask = _id_mask(ids, negative_ids) if ids is not None and negative_ids is not None else None
+    peak = torch.full_like(scaled[:, 0], torch.finfo(scaled.dtype).min)
+    mass, weighted = torch.zeros_like(peak), torch.zeros_like(scaled)
+    width = max(256, (_CPU_TILE_ELEMENTS if queries.is_cpu else _GPU_TILE_ELEMENTS) // len(queries))
+    for start in range(0, len(negatives), width):
+        tile = slice(start, start + width)
+        rows = negatives[tile].to(scaled.dtype)
+        if weights is not None:
+            rows = rows * weights[tile, None].to(rows.dtype)
+        logits = dot_rows(scaled, rows)  # (B, width)
+        if mask:
+            mask(logits, tile)
+        previous, peak = peak, torch.maximum(peak, logits.amax(1))
+        shrink = (previous - peak).exp2_()
+        terms = logits.sub_(peak[:, None]).exp2_()
+        mass = terms.sum(1).addcmul_(mass, shrink)
+        weighted = dot_rows(terms, rows.T).addcmul_(weighted, shrink[:, None])
+    return finish(peak, mass, weighted)
+
+
+def by_rows(queries: Tensor, negatives: Tensor, temperature: float, keep: Keep, weights: Tensor | None) -> Softmax:
+    """For choices such as mining, which must see a query's whole row of similarities."""
+    parts = []
+    negatives = negatives.to(queries.dtype)
+    for rows in row_blocks(len(queries), len(negatives)):
+        similarity = dot_rows(queries[rows], negatives)
+        kept = keep(similarity, rows)
+        logits = similarity * (math.log2(math.e) / temperature * (1 if weights is None else weights))
+        peak = logits.masked_fill_(~kept, -math.inf).amax(1).clamp_min(torch.finfo(logits.dtype).min)
+        terms = logits.sub_(peak[:, None]).exp2_()
+        parts.append((peak, terms.sum(1), dot_rows(terms if weights is None else terms * weights, negatives.T)))
+    return finish(*map(torch.cat, zip(*parts)))

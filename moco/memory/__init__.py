@@ -1,0 +1,1 @@
+"""Stored features: the queue, the bucket, their staleness and its cures."""
