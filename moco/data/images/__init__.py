@@ -1,0 +1,1 @@
+"""Images: public sets, folders, and their augmentation."""

@@ -1,0 +1,119 @@
+"""Draws each sample's augmentation on the host and applies it to the batch on the device."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moco.config.schema import Augment
+from moco.data.draws import hashed, uniform
+from moco.data.images import ops
+from moco.device import upload
+
+Steps = list[tuple[Any, np.ndarray]]  # operations in order, each with a parameter row for every sample
+ASPECT = 4 / 3
+_ATTEMPTS = 10
+_CPU_CHUNK = 1 << 19  # elements worked on at once, so that they stay in the cache
+
+
+def draw_boxes(seeds: np.ndarray, height: int, width: int, augment: Augment) -> np.ndarray:
+    """(N, 5): top, left, height, width and flip, distributed as torchvision's RandomResizedCrop."""
+    draws = uniform(seeds, 2 * _ATTEMPTS + 3)
+    area = height * width * (augment.crop + (1 - augment.crop) * draws[:, :_ATTEMPTS])
+    ratio = ASPECT ** (2 * draws[:, _ATTEMPTS:-3] - 1)
+    heights, widths = np.round(np.sqrt(area / ratio)), np.round(np.sqrt(area * ratio))
+    fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
+    found, first = fits.any(1), (np.arange(len(seeds)), fits.argmax(1))
+    tall = np.where(found, heights[first], min(height, round(width * ASPECT)))
+    wide = np.where(found, widths[first], min(width, round(height * ASPECT)))
+    top = np.where(found, np.floor(draws[:, -3] * (height - tall + 1)), (height - tall) // 2)
+    left = np.where(found, np.floor(draws[:, -2] * (width - wide + 1)), (width - wide) // 2)
+    return np.stack([top, left, tall, wide, draws[:, -1] < augment.flip], 1).astype(np.float32)
+
+
+def draw_colours(seeds: np.ndarray, augment: Augment, view: int, channels: int, size: int) -> Steps:
+    draws = uniform(hashed(seeds, 1), 13)
+    steps = _jitter(draws[:, :9], augment, channels)
+    if augment.grey and channels == 3:
+        grey = draws[:, 9] < augment.grey
+        steps.insert(0 if augment.grey_first else len(steps), (ops.blend, np.stack([~grey, grey, 0 * grey], 1)))
+    if chance := augment.blur if view == 0 or augment.blur_second is None else augment.blur_second:
+        reach = min(6, max(1, size // 20))  # a tenth of the side in all; 6 is three of the largest σ
+        sigma = np.where(draws[:, 10] < chance, 0.1 + 1.9 * draws[:, 11], 1e-3)
+        kernels = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma[:, None]) ** 2)
+        steps.append((ops.blur, np.where(kernels > 1e-9, kernels, 0) / kernels.sum(1, keepdims=True)))
+    if augment.solarise and view == 1:
+        steps.append((ops.solarise, draws[:, 12] < augment.solarise))
+    return steps
+
+
+def _jitter(draws: np.ndarray, augment: Augment, channels: int) -> Steps:
+    """Brightness, contrast, saturation and hue in each sample's own order.
+
+    The first three are all blends. Hue, the costly one, runs once for the batch: each sample's blends are placed
+    before or after it, and its other turns are the identity.
+    """
+    strengths = np.array([augment.brightness, augment.contrast, augment.saturation * (channels == 3)])
+    used, count = np.flatnonzero(strengths), len(draws)
+    if not augment.jitter:
+        return []
+    on = draws[:, 0] < augment.jitter
+    low = np.maximum(0, 1 - strengths)
+    factor = np.where(on[:, None], low + (1 + strengths - low) * draws[:, 1:4], 1)
+    blends = np.stack([factor, (1 - factor) * [0, 0, 1], (1 - factor) * [0, 1, 0]], 2)  # (N, operation, weights)
+    order = used[np.argsort(draws[:, 5 + used], 1)]
+    rounds = [(blends[np.arange(count), turn], draws[np.arange(count), 5 + turn] < draws[:, 8]) for turn in order.T]
+    if not (augment.hue and channels == 3):
+        return [(ops.blend, weights) for weights, _ in rounds]
+    return [
+        *((ops.blend, np.where(early[:, None], weights, [1, 0, 0])) for weights, early in rounds),
+        (ops.shift_hue, on * augment.hue * (2 * draws[:, 4] - 1)),
+        *((ops.blend, np.where(early[:, None], [1, 0, 0], weights)) for weights, early in rounds),
+    ]
+
+
+class Augmenter:
+    """Turns uint8 images into normalised, channels-last views."""
+
+    def __init__(self, augment: Augment, spec: dict[str, Any], device: torch.device, compiled: bool = False) -> None:
+        self.augment, self.size, self.channels, self.device = augment, spec["size"], spec["channels"], device
+        mean, std = (torch.tensor(spec[name], device=device)[:, None, None] for name in ("mean", "std"))
+        self._scale, self._offset = 1 / std, -mean / std
+        if compiled and device.type == "cuda":  # there the cost is the number of kernels; a CPU gains little
+            self._apply = torch.compile(self._apply, dynamic=False)  # type: ignore[method-assign]
+
+    def _apply(self, images: Tensor, boxes: Tensor | None, operations: list[Any], parameters: list[Tensor]) -> Tensor:
+        views = images.float().div_(255)
+        if boxes is not None:
+            views = ops.resized_crop(views, boxes, boxes[:, 4], self.size)
+        for operation, values in zip(operations, parameters):
+            views = operation(views, values)
+        return self._normalise(views)
+
+    def _normalise(self, views: Tensor) -> Tensor:
+        return views.mul_(self._scale).add_(self._offset)
+
+    def __call__(self, images: Tensor, seeds: np.ndarray, view: int, cropped: bool = False) -> Tensor:
+        steps = draw_colours(seeds, self.augment, view, self.channels, self.size)
+        operations = [operation for operation, _ in steps]
+        tables = [values.astype(np.float32) for _, values in steps]
+        if not cropped:
+            tables.append(draw_boxes(seeds, images.shape[2], images.shape[3], self.augment))
+        tensors = [upload(table, self.device) for table in tables]
+        shape = (self.channels, self.size, self.size)
+        views = torch.empty(len(images), *shape, device=self.device, memory_format=torch.channels_last)
+        each = max(1, _CPU_CHUNK // math.prod(shape)) if images.is_cpu else len(images)
+        for start in range(0, len(images), each):
+            rows = slice(start, start + each)
+            parts = [tensor[rows] for tensor in tensors]
+            views[rows] = self._apply(images[rows], None if cropped else parts.pop(), operations, parts)
+        return views
+
+    def plain(self, images: Tensor) -> Tensor:
+        """The whole image, for evaluation."""
+        views = images.float().div_(255)
+        if views.shape[2:] != (self.size, self.size):
+            views = torch.nn.functional.interpolate(views, self.size, mode="bilinear", antialias=True)
+        return self._normalise(views).contiguous(memory_format=torch.channels_last)

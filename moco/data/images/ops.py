@@ -1,0 +1,82 @@
+"""Image operations on a batch (N, C, H, W) of floats in [0, 1], with a separate parameter for each sample."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _each(values: Tensor) -> Tensor:
+    return values[:, None, None, None]
+
+
+def _resampling(start: Tensor, length: Tensor, source: int, size: int, flip: Tensor | None = None) -> Tensor:
+    """(N, size, source) weights of a triangle filter over [start, start + length), widened when shrinking."""
+    start, length = start[:, None, None], length[:, None, None]
+    outputs = torch.arange(size, device=start.device)[:, None] + 0.5
+    if flip is not None:
+        outputs = torch.where(flip[:, None, None] > 0, size - outputs, outputs)
+    pixels = torch.arange(source, device=start.device) + 0.5 - start  # centres, from the edge of the box
+    pixels = pixels.masked_fill((pixels < 0) | (pixels > length), 1e9)
+    scale = length / size
+    inverse = 1 / scale.clamp_min(1)
+    weights = (pixels * inverse - outputs * (scale * inverse)).abs_().neg_().add_(1).clamp_min_(0)
+    return weights / weights.sum(2, keepdim=True)
+
+
+def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tensor:
+    """Antialiased bilinear crops of `boxes` (top, left, height, width), as two matrix products."""
+    count, channels, height, width = images.shape
+    rows = _resampling(boxes[:, 0], boxes[:, 2], height, size)
+    columns = _resampling(boxes[:, 1], boxes[:, 3], width, size, flip)
+    narrowed = torch.bmm(images.reshape(count, channels * height, width), columns.mT)
+    return rows[:, None] @ narrowed.view(count, channels, height, size)
+
+
+def luminance(images: Tensor) -> Tensor:
+    if images.shape[1] == 1:
+        return images
+    red, green, blue = images.split(1, 1)
+    return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def blend(images: Tensor, weights: Tensor) -> Tensor:
+    """Mix each image with its grey version and its mean grey; `weights` is (N, 3) in that order.
+
+    Brightness f is (f, 0, 0), saturation (f, 1 − f, 0), contrast (f, 0, 1 − f) and grey (0, 1, 0).
+    """
+    grey = luminance(images)
+    own, greyed, flat = map(_each, weights.unbind(1))
+    offset = flat * grey.mean((1, 2, 3), keepdim=True)
+    return (images * own).add_((grey * greyed).add_(offset)).clamp_(0, 1)
+
+
+def shift_hue(images: Tensor, turns: Tensor) -> Tensor:
+    red, green, blue = images.split(1, 1)
+    high, low = torch.maximum(green, blue), torch.minimum(green, blue)
+    value, floor = torch.maximum(red, high), torch.minimum(red, low)
+    chroma = value - floor
+    # The path round the colour hexagon from red, in sixths of a turn: up through green, down through blue.
+    path = (high - floor).add_(value - red).add_(low - floor).div_(chroma.clamp_min(1e-12))
+    hue = path.copysign_(green - blue).add_(6 * _each(turns))
+    apart = hue - 2 * torch.arange(3, device=images.device)[:, None, None]  # from each primary
+    apart = apart.sub_((apart / 6).round_(), alpha=6).abs_()
+    return torch.addcmul(value, chroma, apart.sub_(1).clamp_(0, 1), value=-1)
+
+
+def blur(images: Tensor, kernels: Tensor) -> Tensor:
+    """A separable filter with reflected edges; `kernels` is (N, taps)."""
+    height, width = images.shape[2:]
+    taps = kernels.shape[1]
+    padded = F.pad(images, (taps // 2,) * 4, mode="reflect")
+    weights = [_each(column) for column in kernels.unbind(1)]
+    across = padded[..., :width] * weights[0]
+    for tap in range(1, taps):
+        across.addcmul_(padded[..., tap : tap + width], weights[tap])
+    down = across[:, :, :height] * weights[0]
+    for tap in range(1, taps):
+        down.addcmul_(across[:, :, tap : tap + height], weights[tap])
+    return down
+
+
+def solarise(images: Tensor, chosen: Tensor) -> Tensor:
+    return torch.lerp(images, torch.minimum(images, 1 - images), _each(chosen))

@@ -1,0 +1,95 @@
+"""The two ways to hold images: on the device as uint8, or on disk."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moco.config.schema import Data
+from moco.data.images import decode
+from moco.data.images.augment import Augmenter
+from moco.data.source import Seeds
+from moco.device import upload
+from moco.errors import MocoError
+
+SMALL = 96  # pixels a side: such images are evaluated whole, and kept on the device if they fit
+IMAGENET = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+
+
+def image_spec(data: Data, channels: int, size: int, moments: tuple[list[float], list[float]]) -> dict[str, Any]:
+    mean, std = (data.mean, data.std) if data.mean and data.std else moments
+    if not len(mean) == len(std) == channels:
+        raise MocoError(f"data.mean and data.std need {channels} values each, one for each channel.")
+    size = data.size or size
+    centre = 1.0 if size <= SMALL else 0.875
+    return {"kind": "image", "channels": channels, "size": size, "centre_crop": centre, "mean": mean, "std": std}
+
+
+@cache
+def workers(count: int | None) -> ThreadPoolExecutor:
+    """Threads suffice, since Pillow decodes and resizes outside the interpreter lock."""
+    share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return ThreadPoolExecutor(count or max(1, min(16, share)), "decode")
+
+
+class Images(Protocol):
+    def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]: ...
+
+    def plain(self, rows: np.ndarray) -> Tensor: ...
+
+
+class Resident:
+    def __init__(self, pixels: np.ndarray, augmenter: Augmenter) -> None:
+        self.pixels, self.augmenter = torch.from_numpy(pixels).to(augmenter.device), augmenter
+
+    def _take(self, rows: np.ndarray) -> Tensor:
+        return self.pixels.index_select(0, upload(rows, self.pixels.device))
+
+    def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
+        return lambda: [self.augmenter(self._take(rows), row, view) for view, row in seeds.items()]
+
+    def plain(self, rows: np.ndarray) -> Tensor:
+        return self.augmenter.plain(self._take(rows))
+
+
+class Streamed:
+    """Workers decode and crop; colour operations follow on the device."""
+
+    def __init__(self, paths: Sequence[str], augmenter: Augmenter, centre: float, threads: int | None) -> None:
+        self.paths, self.augmenter, self.centre, self.pool = paths, augmenter, centre, workers(threads)
+
+    def _buffer(self, *leading: int) -> Tensor:
+        size, pinned = self.augmenter.size, self.augmenter.device.type == "cuda"
+        return torch.empty(*leading, self.augmenter.channels, size, size, dtype=torch.uint8, pin_memory=pinned)
+
+    def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
+        augmenter, crops = self.augmenter, self._buffer(len(seeds), len(rows))
+        target = crops.numpy()
+
+        def load(place: int) -> None:
+            own = [row[place] for row in seeds.values()]
+            path = self.paths[rows[place]]
+            for view, crop in enumerate(
+                decode.random_crops(path, own, augmenter.augment, augmenter.channels, augmenter.size)
+            ):
+                target[view, place] = crop
+
+        loading = self.pool.map(load, range(len(rows)))
+
+        def deliver() -> list[Tensor]:
+            list(loading)
+            on_device = upload(crops, augmenter.device)
+            return [augmenter(images, row, view, cropped=True) for images, (view, row) in zip(on_device, seeds.items())]
+
+        return deliver
+
+    def plain(self, rows: np.ndarray) -> Tensor:
+        augmenter, crops = self.augmenter, self._buffer(len(rows))
+        shape = (augmenter.channels, augmenter.size, self.centre)
+        crops.numpy()[:] = list(self.pool.map(lambda row: decode.centre_crop(self.paths[row], *shape), rows))
+        return augmenter.plain(upload(crops, augmenter.device))

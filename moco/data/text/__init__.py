@@ -1,0 +1,1 @@
+"""Text: sentences, pairs, relations and captions."""

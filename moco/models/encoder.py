@@ -1,0 +1,113 @@
+"""A backbone and its head, run so that any group of a batch can be encoded again with the same result."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+
+from moco.losses.logits import precise, unit
+from moco.models.batchnorm import Grouping, group_batchnorm
+
+
+def mlp(widths: Sequence[int], norm: bool = False, end_in_norm: bool = False) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for before, after in zip(widths[:-2], widths[1:-1]):
+        layers += [nn.Linear(before, after, bias=not norm), *([nn.BatchNorm1d(after)] if norm else []), nn.ReLU()]
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=not norm))
+    return nn.Sequential(*layers, *([nn.BatchNorm1d(widths[-1], affine=False)] if end_in_norm else []))
+
+
+class Tower(nn.Module):
+    def __init__(self, backbone: nn.Module, head: nn.Module, predictor: nn.Module | None = None) -> None:
+        super().__init__()
+        self.backbone, self.head, self.predictor = backbone, head, predictor or nn.Identity()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.predictor(self.head(self.backbone(inputs)))
+
+
+def _drops(layer: nn.Module) -> bool:
+    """Dropout and stochastic depth, as torch, timm and transformers spell them."""
+    rates = (getattr(layer, name, 0) for name in ("drop_prob", "drop_rate", "drop_path_rate"))
+    return (isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0) or any(rates)
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+class Encoder(nn.Module):
+    """One tower, or two where the views differ in kind: view 0 takes the first and later views the last."""
+
+    def __init__(
+        self,
+        towers: Sequence[Tower],
+        dim: int,
+        group_size: int,
+        normalise: bool = True,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__()
+        self.towers = nn.ModuleList(towers)
+        self.dim, self.group_size, self.normalise, self.dtype = dim, group_size, normalise, dtype
+        self.grouping = Grouping()
+        group_batchnorm(self, self.grouping)
+        self._has_dropout = [any(map(_drops, tower.modules())) for tower in towers]
+
+    @property
+    def has_dropout(self) -> bool:
+        return any(self._has_dropout)
+
+    def tower(self, view: int) -> Tower:
+        return list(self.towers)[-1 if view else 0]  # type: ignore[return-value]
+
+    def _autocast(self, inputs: Tensor) -> torch.autocast:
+        return torch.autocast(inputs.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def forward(self, inputs: Tensor, seeds: Sequence[int], view: int = 0, track: bool = True) -> Tensor:
+        """Projections (N, D) in float32. `seeds` has one entry a sample; a group's dropout takes its first."""
+        tower, grouping = self.tower(view), self.grouping
+        groups = len(inputs) // self.group_size
+        grouping.groups, grouping.first, grouping.total, grouping.track = groups, 0, max(1, groups), track
+        with self._autocast(inputs):
+            if self._has_dropout[-1 if view else 0]:
+                grouping.groups = min(1, groups)
+                parts = []
+                for grouping.first, part in enumerate(inputs.split(self.group_size)):
+                    with _seeded(inputs.device, int(seeds[grouping.first * self.group_size])):
+                        parts.append(tower(part))
+                output = torch.cat(parts)
+            else:
+                output = tower(inputs)
+        return unit(output) if self.normalise else precise(output)
+
+    @torch.no_grad()
+    def embed(self, inputs: Tensor, view: int = 0, layer: str = "backbone") -> Tensor:
+        """Features for evaluation, not normalised. Call it in evaluation mode."""
+        tower = self.tower(view)
+        with self._autocast(inputs):
+            features = tower.backbone(inputs)
+            return precise(tower.head(features) if layer == "head" else features)
+
+    def momentum_copy(self) -> "Encoder":
+        """A key encoder: no gradient and no predictor."""
+        copy = deepcopy(self).requires_grad_(False)
+        for tower in copy.towers:
+            tower.predictor = nn.Identity()
+        return copy
+
+    @torch.no_grad()
+    def follow(self, leader: "Encoder", momentum: float) -> None:
+        """The momentum update. BatchNorm's running statistics are not parameters, and stay this encoder's own."""
+        theirs = dict(leader.named_parameters())
+        names, own = zip(*self.named_parameters())
+        torch._foreach_lerp_(list(own), [theirs[name] for name in names], 1 - momentum)
