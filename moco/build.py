@@ -1,0 +1,149 @@
+"""From settings to objects."""
+
+import logging
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from moco.config.parse import amend
+from moco.config.rules import PUBLIC_IMAGES, label_user
+from moco.config.schema import Config
+from moco.data.batches import Batches
+from moco.data.order import Order
+from moco.data.source import Source
+from moco.data.tasks import plan_tasks
+from moco.device import DTYPES, choose_precision
+from moco.distributed.job import Job
+from moco.errors import MocoError
+from moco.evaluation.continual import ContinualEvaluator
+from moco.evaluation.evaluator import Evaluator
+from moco.methods.bank import Bank
+from moco.methods.descriptions import Descriptions
+from moco.methods.method import Method
+from moco.methods.moco import MoCo
+from moco.methods.moco_v3 import MoCoV3
+from moco.methods.pairs import Clip, Pairs
+from moco.methods.two_views import TwoViews
+from moco.models.backbones import Spec, create_backbone, feature_width
+from moco.models.encoder import Encoder, Tower, mlp
+from moco.trainer.learner import Learner
+from moco.trainer.loop import Trainer
+from moco.weights import load_exactly, read_backbone, stock_model
+
+log = logging.getLogger("moco")
+SOURCES = {
+    **dict.fromkeys(PUBLIC_IMAGES, "images.public:open_public"),
+    "folder": "images.folder:open_folder",
+    "sentences": "text.sentences:Sentences",
+    "sentence-pairs": "text.sentences:SentencePairs",
+    "relations": "text.relations:Relations",
+    "captions": "text.captions:Captions",
+    "series": "series:Series",
+    "interactions": "interactions:Interactions",
+}
+METHODS: dict[str, type[Method]] = {
+    "moco": MoCo,
+    "supcon": MoCo,
+    "cpl": MoCo,
+    "simclr": TwoViews,
+    "moco_v3": MoCoV3,
+    "pairs": Pairs,
+    "clip": Clip,
+    "descriptions": Descriptions,
+}
+
+
+def with_precision(config: Config, device: torch.device) -> Config:
+    return amend(config, {"train.precision": choose_precision(config.train.precision, device)})
+
+
+def build_source(config: Config, device: torch.device, like: Spec | None = None) -> Source:
+    """`like` is a trained encoder's description of its first input, which other data must then follow."""
+    module, name = SOURCES[config.data.name].split(":")
+    return getattr(import_module(f"moco.data.{module}"), name)(config, device, like)
+
+
+def backbone_name(config: Config, inputs: list[Spec], side: int) -> str:
+    return config.model.text_backbone if side and inputs[side]["kind"] == "text" else config.model.backbone
+
+
+def _tower(config: Config, inputs: list[Spec], side: int, initialise: bool) -> tuple[Tower, int]:
+    model, spec = config.model, inputs[side]
+    pretrained = initialise and (model.pretrained or (side > 0 and spec["kind"] == "text"))
+    backbone = create_backbone(backbone_name(config, inputs, side), spec, pretrained, model.small_stem, model.pooling)
+    if initialise and model.weights and side == 0:
+        load_exactly(stock_model(backbone), read_backbone(Path(model.weights)), Path(model.weights))
+    if model.freeze_patches and side == 0:
+        if not hasattr(backbone, "patch_embed"):
+            raise MocoError(f"model.freeze_patches needs a ViT, which {model.backbone} is not.")
+        backbone.get_submodule("patch_embed").requires_grad_(False)
+    width = feature_width(backbone, spec)
+    head: nn.Module = nn.Identity()
+    if model.head != "none":
+        hidden, norm = [model.hidden] * (model.head_layers - 1) * (model.head == "mlp"), model.head_norm
+        head, width = mlp([width, *hidden, model.dim], norm, end_in_norm=norm), model.dim
+    predictor = (
+        mlp([width, model.hidden, width], True, model.predictor_norm) if config.method.name == "moco_v3" else None
+    )
+    return Tower(backbone, head, predictor), width
+
+
+def build_encoder(config: Config, inputs: list[Spec], device: torch.device, initialise: bool = True) -> Encoder:
+    """Without `initialise`, published and warm-start weights are not fetched: a checkpoint is about to be loaded."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        towers, widths = zip(*(_tower(config, inputs, side, initialise) for side in range(len(inputs))))
+    if len(set(widths)) > 1:
+        raise MocoError(f"The two towers give {widths[0]} and {widths[1]} features. Set model.head=linear.")
+    cosine, dtype = config.method.similarity == "cosine", DTYPES[config.train.precision]
+    return Encoder(towers, widths[0], config.group_size, cosine, dtype).to(device)
+
+
+def build_method(config: Config, encoder: Encoder, batches: Batches) -> Method:
+    if batches.source.needs_dropout and not encoder.has_dropout and not config.uses_labels:
+        raise MocoError(f"{config.model.backbone} has no dropout, so the two views of a text would be identical.")
+    if config.stores_features and config.queue.kind == "bank":
+        kind: type[Method] = Bank
+    else:
+        in_batch = config.method.name in ("supcon", "cpl") and not config.stores_features
+        kind = TwoViews if in_batch else METHODS[config.method.name]
+    method = kind(config, encoder, batches)
+    if config.train.compile:
+        for copy in (module for module in method.modules() if isinstance(module, Encoder)):
+            if batches.source.inputs[0]["kind"] == "image":
+                copy.tower(0).compile(dynamic=False)
+    return method
+
+
+def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[str, Any] | None = None) -> Trainer:
+    """`config` must have its precision resolved."""
+    source, train = build_source(config, device), config.train
+    if (config.uses_labels or config.continual.tasks) and source.labels is None:
+        raise MocoError(f"{label_user(config)} needs labels, and {config.data.root} has none (see docs/data.md).")
+    if source.size < train.batch_size:
+        raise MocoError(f"train.batch_size={train.batch_size} exceeds the {source.size} training samples. Lower it.")
+    if saved and (saved["fingerprint"], saved["inputs"]) != (source.fingerprint, source.inputs):
+        raise MocoError(
+            "The training data has changed since this run's checkpoint. Restore it, or choose another `out`."
+        )
+    if config.eval.metrics and source.benchmark is None:
+        log.info("No accuracy is reported: the data has no held-out split with labels or scores.")
+
+    tasks = (
+        plan_tasks(source.labels, config.continual, config.seed)
+        if config.continual.tasks and source.labels is not None
+        else []
+    )
+    pools = [task.pool for task in tasks] or [np.arange(source.size)]
+    order = Order(pools, train.batch_size, config.seed, train.epochs, train.steps)
+    evaluator = ContinualEvaluator(config, source, device, tasks, order) if tasks else Evaluator(config, source, device)
+    batches = Batches(source, order, device)
+    method = build_method(config, build_encoder(config, source.inputs, device, initialise=not saved), batches)
+    trainer = Trainer(Learner(method, batches, train), evaluator, job)
+    if saved:
+        trainer.load_state_dict(saved)
+    return trainer

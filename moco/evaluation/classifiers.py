@@ -1,0 +1,68 @@
+"""Predicting classes from frozen features. Each returns a label for every query."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moco.evaluation.features import blocks
+from moco.evaluation.neighbours import nearest
+from moco.losses.logits import unit
+
+
+def accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
+    return 100 * float((predicted == labels).mean())
+
+
+def knn(
+    train: Tensor, labels: np.ndarray, queries: Tensor, device: torch.device, k: int = 200, temperature: float = 0.1
+) -> np.ndarray:
+    known, classes, predicted = torch.from_numpy(labels), int(labels.max()) + 1, []
+    for _, similarity, indices in nearest(queries, train, k, device):
+        votes = ((similarity - similarity[:, :1]) / temperature).exp()
+        predicted.append(votes.new_zeros(len(votes), classes).scatter_add_(1, known[indices], votes).argmax(1))
+    return torch.cat(predicted).numpy()
+
+
+def nearest_prototype(train: Tensor, labels: np.ndarray, queries: Tensor, device: torch.device) -> np.ndarray:
+    classes, index = np.unique(labels, return_inverse=True)
+    sums = torch.zeros(len(classes), train.shape[1])
+    for rows, block in blocks(train, sums.device):
+        sums.index_add_(0, torch.from_numpy(index[rows]), unit(block))
+    return classes[torch.cat([indices[:, 0] for _, _, indices in nearest(queries, sums, 1, device)]).numpy()]
+
+
+def linear_probe(train: Tensor, labels: np.ndarray, queries: Tensor, device: torch.device) -> np.ndarray:
+    """Logistic regression on standardised features, with scikit-learn's default penalty. L-BFGS needs no rate."""
+    count, targets = len(train), torch.from_numpy(labels).to(device)
+    mean = torch.stack([block.sum(0) for _, block in blocks(train, device)]).sum(0) / count
+    variance = torch.stack([(block - mean).square().sum(0) for _, block in blocks(train, device)]).sum(0) / count
+    scale = torch.where(variance > 1e-12, variance.rsqrt(), 0)
+    weight = torch.zeros(int(labels.max()) + 1, train.shape[1], device=device, requires_grad=True)
+    bias = torch.zeros(len(weight), device=device, requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=300, history_size=20, line_search_fn="strong_wolfe")
+
+    def logits(block: Tensor) -> Tensor:
+        return F.linear(block - mean, weight * scale, bias)
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        total = weight.square().sum() / (2 * count)
+        total.backward()
+        for rows, block in blocks(train, device):
+            loss = F.cross_entropy(logits(block), targets[rows], reduction="sum") / count
+            loss.backward()
+            total = total.detach() + loss.detach()
+        return total
+
+    optimizer.step(objective)
+    with torch.no_grad():
+        return torch.cat([logits(block).argmax(1).cpu() for _, block in blocks(queries, device)]).numpy()
+
+
+def confused_pairs(predicted: np.ndarray, labels: np.ndarray, classes: list[str]) -> list[tuple[str, str, int]]:
+    """The five pairs of classes most often taken for each other, either way round."""
+    wrong = np.sort(np.stack([predicted, labels], 1)[predicted != labels], 1)
+    return [(classes[a], classes[b], count) for (a, b), count in Counter(map(tuple, wrong.tolist())).most_common(5)]

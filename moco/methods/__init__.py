@@ -1,0 +1,1 @@
+"""Objectives: an encoder, a loss and perhaps a store, combined."""

@@ -1,0 +1,24 @@
+"""Ctrl-C and SIGTERM as a request to stop at the next safe point."""
+
+import signal
+from typing import Any
+
+
+class StopRequest:
+    """While entered, `signal` is the number of the signal received, or 0. A second Ctrl-C interrupts at once."""
+
+    def __init__(self) -> None:
+        self.signal = 0
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if self.signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.signal = number
+
+    def __enter__(self) -> "StopRequest":
+        self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)

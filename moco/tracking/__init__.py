@@ -1,0 +1,1 @@
+"""Where a run reports: its folder, the terminal and W&B. Free of torch."""

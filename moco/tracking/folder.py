@@ -1,0 +1,126 @@
+"""A run folder, and who may write to it."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from moco.config import recipes
+from moco.config.identity import differences
+from moco.config.parse import validate
+from moco.config.schema import Config
+from moco.errors import MocoError
+from moco.files import write_text
+
+FORMAT = 1  # of run folders, checkpoints and exports
+Row = dict[str, Any]
+_LOCK_PATIENCE = 3.0  # seconds; a writer that was just told to stop may still be saving
+
+
+def check_format(content: dict[str, Any], path: Path) -> None:
+    version = content.get("format")
+    if not isinstance(version, int):
+        raise MocoError(f"{path} was not written by moco.")
+    if version > FORMAT:
+        raise MocoError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade moco.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise MocoError(f"{path} is damaged: {error}") from error
+    check_format(content if isinstance(content, dict) else {}, path)
+    return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps({**content, "format": FORMAT}, indent=1) + "\n")
+
+
+@contextmanager
+def exclusive(folder: Path, patience: float = _LOCK_PATIENCE) -> Iterator[None]:
+    """Be the only writer. The system drops the lock when its holder dies, so it is never stale."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as file:
+        deadline = time.monotonic() + patience
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise MocoError(f"Another command is writing to {folder}. Wait for it, or choose another `out`.")
+            time.sleep(0.1)
+        yield
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config_file, self.metrics_file = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self.checkpoint, self.summary_file = self.path / "checkpoint.pt", self.path / "summary.json"
+        self.details_file = self.path / "details.json"
+
+    @property
+    def finished(self) -> bool:
+        return self.summary_file.exists()
+
+    def config(self) -> Config:
+        if not self.config_file.is_file():
+            raise MocoError(f"{self.path} is not a run folder: it has no config.yaml.")
+        return validate(recipes.read(self.config_file) | {"out": str(self.path)})
+
+    def saved_config(self, wanted: Config) -> Config | None:
+        """The settings of the run that is here already, if any. Another experiment's are refused."""
+        if not self.config_file.exists():
+            for path in filter(Path.exists, (self.metrics_file, self.checkpoint, self.summary_file, self.details_file)):
+                raise MocoError(f"{path} exists, but no config.yaml says what run it is from. Choose another `out`.")
+            return None
+        saved = self.config()
+        if changed := differences(saved, wanted):
+            raise MocoError(f"{self.path} holds a run with other settings: {', '.join(changed)}. Choose another `out`.")
+        return saved
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.config_file, yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True))
+
+    def append(self, row: Row) -> None:
+        try:
+            with self.metrics_file.open("a") as file:
+                file.write(json.dumps(row) + "\n")
+        except OSError as error:
+            raise MocoError(
+                f"Cannot write {self.metrics_file}: {error.strerror}. The last checkpoint is intact."
+            ) from error
+
+    def sync_metrics(self) -> int:
+        """Put the rows so far on the disk, and return their length for the checkpoint."""
+        with self.metrics_file.open("ab") as file:
+            os.fsync(file.fileno())
+            return file.tell()
+
+    def rewind_metrics(self, length: int) -> None:
+        """Drop rows from after the checkpoint, which the resumed run writes again."""
+        with self.metrics_file.open("ab") as file:
+            if file.tell() < length:
+                raise MocoError(
+                    f"{self.metrics_file} has lost rows that the checkpoint counts on. Restore it to continue."
+                )
+            file.truncate(length)
+
+    def rows(self) -> list[Row]:
+        """Complete rows only: a running or killed writer may have left half of one."""
+        lines = self.metrics_file.read_bytes().split(b"\n")[:-1] if self.metrics_file.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise MocoError(f"{self.metrics_file} is damaged: {error}") from error
+
+    def summary(self) -> Row:
+        return read_json(self.summary_file) if self.finished else {}
