@@ -13,7 +13,7 @@ from moco.errors import MocoError, Stopped, suggestion
 
 USAGE = {
     "train": "[RECIPE | FILE.yaml] [key=value ...]\n      Train, or continue. With no recipe: the digits demo.",
-    "sweep": "(RECIPE key=a,b,c | SWEEP.yaml) [key=value ...] [--dry-run] [--jobs=N] [--nproc=N] [--trial=I]\n"
+    "sweep": "(RECIPE key=a,b,c | SWEEP.yaml) [key=value ...] [--dry-run] [--reuse] [--jobs=N] [--nproc=N] [--trial=I]\n"
     "      Train every combination, N side by side or with N processes each, or only trial I; then compare them.",
     "report": "RUN_OR_SWEEP\n      Print the results, and write report.html there.",
     "eval": "RUN [key=value ...]\n      Evaluate a run, an export or an official MoCo checkpoint, also on other data.",
@@ -51,7 +51,7 @@ def _train(words: Sequence[str]) -> None:
 def _sweep(words: Sequence[str]) -> None:
     from moco.sweep.command import sweep
 
-    sweep(*_split(words))
+    sweep(words)
 
 
 def _report(words: Sequence[str]) -> None:

@@ -85,6 +85,8 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) ->
         trainer.run(recorder.record, save)
         summary = summarise(folder.rows(), trainer.scores) | trainer.pace.overall()
         summary |= {
+            "encodings_per_sample": trainer.learner.method.passes
+            + summary.get("refresh_samples", 0) / trainer.pace.samples,
             "peak_memory_mb": peak_memory_mb(device),
             "uses_labels": config.uses_labels,
             "batch_size": config.train.batch_size,
@@ -92,7 +94,7 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) ->
             "device": device_name(device),
             **provenance(),
         }
-        write_json(folder.details_file, trainer.evaluator.state)
+        write_json(folder.details_file, {"scores": trainer.scores, **trainer.evaluator.state})
         write_json(folder.summary_file, summary)
     finally:
         recorder.close(summary)

@@ -9,6 +9,10 @@ from moco.config.schema import Config
 _INCIDENTAL = ("out", "data.workers", "train.device", "train.compile", "train.log_every", "train.checkpoint_every")
 
 
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
 def experiment(config: Config) -> Settings:
     """The settings that shape the result."""
     return {k: v for k, v in settings_of(config).items() if k not in _INCIDENTAL and not k.startswith("wandb.")}
@@ -17,7 +21,7 @@ def experiment(config: Config) -> Settings:
 def experiment_hash(config: Config) -> str:
     # Defaults are left out, so that a release that adds a setting keeps the names of existing folders.
     chosen = {key: value for key, value in experiment(config).items() if value != FIELDS[key].default}
-    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
+    return short_hash(chosen)
 
 
 def differences(saved: Config, wanted: Config) -> list[str]:

@@ -65,7 +65,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def canonical(key: str) -> str:
     """The dotted name of a setting, also from the underscore spelling of W&B agents."""
     plain = key.strip().lower().replace(".", "_").replace("-", "_")
-    if plain == "recipe":
+    if plain in ("recipe", "variant"):
         return plain
     if plain not in _BY_UNDERSCORES:
         if inside := [name for name in FIELDS if name.startswith(f"{plain}.")]:
@@ -101,6 +101,13 @@ def from_words(words: Iterable[str]) -> Settings:
             raise MocoError(f"Expected key=value, got {word!r}.")
         pairs.append((key, value))
     return collect(pairs)
+
+
+def expand_variant(settings: Mapping[str, Any]) -> Settings:
+    """`variant` is several `key=value` words in one value, so that a grid can vary them together."""
+    rest = dict(settings)
+    words = str(rest.pop("variant", "")).split()
+    return rest | from_words(words)
 
 
 def _convert(key: str, value: Any) -> Any:

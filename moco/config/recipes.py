@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moco.config.identity import experiment_hash
-from moco.config.parse import Settings, flatten, read_yaml, validate
+from moco.config.parse import Settings, expand_variant, flatten, read_yaml, validate
 from moco.config.schema import Config
 from moco.errors import MocoError, suggestion
 
@@ -44,7 +44,7 @@ def read(path: Path, built_on_it: tuple[Path, ...] = ()) -> Settings:
 
 def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
     """A recipe with overrides on top and `out` filled in. The overrides may name the recipe instead."""
-    changes = dict(overrides)
+    changes = expand_variant(overrides)
     if recipe and "recipe" in changes:
         raise MocoError(f"Two recipes are named: {recipe} and {changes['recipe']}.")
     path = find(str(changes.pop("recipe", recipe or DEMO)))

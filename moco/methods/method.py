@@ -31,6 +31,11 @@ class Method(nn.Module):
         self.config, self.settings, self.encoder, self.batches = config, config.method, encoder, batches
         self.contrast = Contrast(config, batches.device)
 
+    @property
+    def passes(self) -> int:
+        """Forward passes of an encoder for each sample of a batch."""
+        return self.view_count * (1 + self.settings.symmetric)
+
     def forward(self, batch: Batch) -> Outcome:
         raise NotImplementedError
 

@@ -14,6 +14,8 @@ from moco.models.encoder import Encoder
 
 
 class MoCoV3(Method):
+    passes = 4
+
     def __init__(self, config: Config, encoder: Encoder, batches: Batches) -> None:
         super().__init__(config, encoder, batches)
         self.key_encoder = encoder.momentum_copy()

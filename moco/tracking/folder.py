@@ -19,6 +19,7 @@ from moco.errors import MocoError
 from moco.files import write_text
 
 FORMAT = 1  # of run folders, checkpoints and exports
+MANIFEST = "sweep.json"
 Row = dict[str, Any]
 _LOCK_PATIENCE = 3.0  # seconds; a writer that was just told to stop may still be saving
 
@@ -66,10 +67,17 @@ class RunFolder:
         self.config_file, self.metrics_file = self.path / "config.yaml", self.path / "metrics.jsonl"
         self.checkpoint, self.summary_file = self.path / "checkpoint.pt", self.path / "summary.json"
         self.details_file = self.path / "details.json"
+        self.log_file, self.failure_file = self.path / "train.log", self.path / "failure.txt"  # of a sweep's trial
 
     @property
     def finished(self) -> bool:
         return self.summary_file.exists()
+
+    @property
+    def status(self) -> str:
+        if self.finished:
+            return "finished"
+        return "failed" if self.failure_file.exists() else "unfinished" if self.checkpoint.exists() else "waiting"
 
     def config(self) -> Config:
         if not self.config_file.is_file():

@@ -1,0 +1,2 @@
+recipe: fashion
+method: {name: simclr}

@@ -1,0 +1,12 @@
+# How much does CPL's margin matter?
+method: grid
+metric: {name: knn, goal: maximize}
+command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]
+parameters:
+  recipe: {value: fashion}
+  train.epochs: {value: 3}
+  eval.during: {value: 0}
+  method.name: {value: cpl}
+  queue.size: {value: 512}
+  method.margin: {values: [0.1, 0.3, 0.5]}
+  seed: {values: [0, 1, 2]}

@@ -1,0 +1,16 @@
+# Does transport stand in for momentum on CIFAR-10 too? Add data.root=DIR, with train/ and test/ class folders.
+method: grid
+metric: {name: knn, goal: maximize}
+command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]
+parameters:
+  recipe: {value: folder}
+  train.epochs: {value: 3}
+  eval.during: {value: 0}
+  model.backbone: {value: convnet16}
+  queue.size: {value: 16384}
+  variant:
+    values:
+      - method.momentum=0.99
+      - method.momentum=0
+      - method.momentum=0 refresh.policy=transport
+  seed: {values: [0, 1, 2]}

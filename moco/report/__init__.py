@@ -1,0 +1,1 @@
+"""Tables and a page from run folders. Free of torch."""

@@ -1,0 +1,85 @@
+"""One self-contained page: no scripts, nothing fetched, and every piece of text escaped."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from moco.report.compare import Arm, findings, summary_table
+from moco.report.plots import Plot, plots, tsne_plot
+from moco.report.results import Result
+from moco.sweep.plan import describe
+from moco.tracking.folder import read_json
+
+_NOTE = (
+    "± is a 95% t interval over seeds. Differences are paired by seed and not corrected for the number of comparisons. "
+    "Encodings are encoder passes for each training sample, refresh included."
+)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    def line(tag: str, cells: Sequence[Any]) -> str:
+        texts = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
+
+    return f'<div class="scroll"><table>{line("th", header)}{"".join(line("td", row) for row in rows)}</table></div>'
+
+
+def _figure(plot: Plot) -> str:
+    source = "data:image/svg+xml;base64," + base64.b64encode(plot.svg).decode()
+    caption = f"<figcaption><b>{plot.title}.</b> {plot.caption}</figcaption>"
+    return f'<figure>{caption}<img alt="{plot.title}" src="{source}"></figure>'
+
+
+def details_section(title: str, scores: dict[str, float], details: dict[str, Any]) -> str:
+    """The numbers of one evaluation, with its picture only ever beside them."""
+    parts = [_table(["metric", "value"], scores.items())] if scores else []
+    if history := details.get("task_accuracy"):
+        header = ["accuracy after", *(f"on task {index + 1}" for index in range(len(history)))]
+        parts.append(_table(header, ([f"task {index + 1}", *row] for index, row in enumerate(history))))
+    if details.get("confused"):
+        parts.append(
+            _table(["most confused", "errors"], ([f"{a} / {b}", count] for a, b, count in details["confused"]))
+        )
+    if scores and details.get("tsne"):
+        parts.append(_figure(tsne_plot(details["tsne"], details["classes"])))
+    layout = "" if history else "grid"
+    return f'<h2>{escape(title)}</h2><div class="{layout}">{"".join(parts)}</div>' if parts else ""
+
+
+def _run_sections(result: Result) -> list[str]:
+    folder, sections = result.folder, []
+    if folder.details_file.exists():
+        details = read_json(folder.details_file)
+        sections.append(details_section(f"Final evaluation {describe(result.values)}", details["scores"], details))
+    for path in sorted(folder.path.glob("eval-*.json")):
+        evaluation = read_json(path)
+        sections.append(
+            details_section(f"moco eval {describe(evaluation['settings'])}", evaluation["scores"], evaluation)
+        )
+    return sections
+
+
+def page(title: str, sections: Iterable[str]) -> str:
+    style = Path(__file__).with_name("page.css").read_text()
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(title)}</title><style>{style}</style><body><h1>{escape(title)}</h1>{''.join(sections)}</body></html>"
+    )
+
+
+def report_page(title: str, arms: list[Arm], metric: str | None) -> str:
+    results = [result for arm in arms for result in arm.results]
+    detailed = [r for r in results if len(results) == 1 or (r.config and r.config.continual.tasks)]
+    return page(
+        title,
+        [
+            _table(*summary_table(arms, metric)),
+            "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in findings(arms, metric)) + "</ul>",
+            f'<p class="note">{_NOTE}</p>',
+            '<h2>Plots</h2><div class="grid">' + "".join(map(_figure, plots(arms, metric))) + "</div>",
+            *(section for result in detailed for section in _run_sections(result)),
+        ],
+    )

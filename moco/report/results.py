@@ -1,0 +1,59 @@
+"""Reading a run or a sweep, finished or not, and its results.csv."""
+
+import csv
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moco.config.parse import Settings
+from moco.config.schema import Config
+from moco.errors import MocoError
+from moco.files import write_text
+from moco.tracking.folder import MANIFEST, Row, RunFolder, read_json
+
+
+@dataclass(frozen=True)
+class Result:
+    values: Settings  # of the swept keys
+    folder: RunFolder
+    config: Config | None  # None until the run has started
+    summary: Row
+    rows: list[Row]
+
+
+def _result(path: Path, values: Settings) -> Result:
+    folder = RunFolder(path)
+    return Result(
+        values, folder, folder.config() if folder.config_file.exists() else None, folder.summary(), folder.rows()
+    )
+
+
+def read_results(path: Path) -> list[Result]:
+    if (path / MANIFEST).is_file():
+        return [_result(path / name, values) for name, values in read_json(path / MANIFEST)["trials"].items()]
+    if not RunFolder(path).config_file.is_file():
+        raise MocoError(f"{path} is neither a run nor a sweep: it has no config.yaml and no {MANIFEST}.")
+    return [_result(path, {})]
+
+
+def results_table(results: list[Result]) -> tuple[list[Row], list[str]]:
+    """A row a trial, and the columns: swept keys, summary keys, then how the trial stands."""
+    columns = [
+        *results[0].values,
+        *dict.fromkeys(key for result in results for key in result.summary if key != "format"),
+    ]
+    rows = [{**r.values, **r.summary, "status": r.folder.status, "folder": r.folder.path.name} for r in results]
+    return rows, [*dict.fromkeys(columns), "status", "folder"]
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def write_csv(path: Path, results: list[Result]) -> None:
+    rows, columns = results_table(results)
+    text = io.StringIO()
+    csv.writer(text).writerows([columns, *([_cell(row.get(column)) for column in columns] for row in rows)])
+    write_text(path, text.getvalue())

@@ -1,0 +1,25 @@
+import logging
+import os
+
+import pytest
+import torch
+
+os.environ.update(
+    WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
+)
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+torch.set_num_threads(1)  # the same in child processes, so that results can be compared bit for bit
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    torch.manual_seed(0)
+    log = logging.getLogger("moco")
+    log.handlers, log.propagate = [], True

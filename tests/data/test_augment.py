@@ -1,0 +1,95 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import torchvision.transforms.v2.functional as tv
+from scipy.stats import ks_2samp
+from torchvision.transforms import RandomResizedCrop
+
+from moco.config.schema import Augment
+from moco.data.draws import hashed, uniform
+from moco.data.images import ops
+from moco.data.images.augment import Augmenter, draw_boxes, draw_colours
+
+SEEDS = hashed(np.arange(24))
+EVERYTHING = Augment(crop=0.2, flip=0.5, jitter=0.8, saturation=0.4, hue=0.1, grey=0.2, blur=0.5, solarise=0.5)
+SPEC = {"size": 16, "channels": 3, "mean": [0.5] * 3, "std": [0.25] * 3}
+
+
+@pytest.fixture
+def images():
+    return torch.rand(24, 3, 20, 26, generator=torch.Generator().manual_seed(0))
+
+
+def apply(steps, images):
+    for operation, values in steps:
+        images = operation(images, torch.tensor(values, dtype=torch.float32))
+    return images
+
+
+@pytest.mark.parametrize("size", [7, 16, 40])
+def test_crop_and_flip_match_torchvision(images, size):
+    boxes = torch.from_numpy(draw_boxes(SEEDS, 20, 26, EVERYTHING))
+    assert 0 < boxes[:, 4].sum() < len(boxes)
+    for image, box, ours in zip(images, boxes.int().tolist(), ops.resized_crop(images, boxes, boxes[:, 4], size)):
+        expected = tv.resized_crop(image, *box[:4], [size, size], antialias=True)
+        torch.testing.assert_close(ours, tv.horizontal_flip(expected) if box[4] else expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (30, 200)])
+def test_boxes_are_distributed_as_torchvisions(shape):
+    torch.manual_seed(0)
+    theirs = np.array(
+        [RandomResizedCrop.get_params(torch.empty(1, *shape), [0.2, 1], [3 / 4, 4 / 3]) for _ in range(1000)]
+    )
+    ours = draw_boxes(hashed(np.arange(1000)), *shape, EVERYTHING)
+    assert all(ks_2samp(ours[:, i], theirs[:, i]).pvalue > 1e-3 for i in range(4))
+
+
+def test_hue_matches_torchvision(images):
+    images[0], images[1, 1] = 0.5, images[1, 2]  # grey, and a tie between channels
+    turns = torch.linspace(-0.5, 0.5, len(images))
+    expected = torch.stack([tv.adjust_hue(image, float(turn)) for image, turn in zip(images, turns)])
+    torch.testing.assert_close(ops.shift_hue(images, turns), expected, atol=1e-5, rtol=0)
+
+
+def test_jitter_is_torchvisions_in_each_samples_own_order(images):
+    ours = apply(draw_colours(SEEDS, Augment(saturation=0.4, hue=0.2), 0, 3, 20), images)
+    draws, orders = uniform(hashed(SEEDS, 1), 13), set()
+    for image, result, row in zip(images, ours, draws):
+        adjust = [tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue]
+        amounts = [*(0.6 + 0.8 * row[1:4]), 0.2 * (2 * row[4] - 1)]
+        for index in np.argsort(row[5:9]):
+            image = adjust[index](image, amounts[index])
+        orders.add(tuple(np.argsort(row[5:9])))
+        torch.testing.assert_close(result, image, atol=1e-4, rtol=0)
+    assert len(orders) > 10
+
+
+def test_grey_and_solarise_match_torchvision(images):
+    grey = apply(draw_colours(SEEDS, Augment(jitter=0, grey=1), 0, 3, 20), images)
+    torch.testing.assert_close(grey, tv.rgb_to_grayscale(images, 3))
+    solarise = Augment(jitter=0, solarise=1)
+    torch.testing.assert_close(apply(draw_colours(SEEDS, solarise, 1, 3, 20), images), tv.solarize(images, 0.5))
+    assert draw_colours(SEEDS, solarise, 0, 3, 20) == []
+
+
+def test_blur_matches_torchvision(images):
+    ours = apply(draw_colours(SEEDS, Augment(jitter=0, blur=1), 0, 3, 224), images)
+    for image, result, draw in zip(images, ours, uniform(hashed(SEEDS, 1), 13)[:, 11]):
+        torch.testing.assert_close(result, tv.gaussian_blur(image, [13, 13], [0.1 + 1.9 * draw] * 2), atol=1e-5, rtol=0)
+
+
+def test_an_operation_that_is_not_drawn_changes_nothing(images):
+    rare = Augment(jitter=1e-9, saturation=0.4, hue=0.1, grey=1e-9, blur=1e-9, solarise=1e-9)
+    torch.testing.assert_close(apply(draw_colours(SEEDS, rare, 1, 3, 20), images), images)
+
+
+def test_identical_images_get_different_views_that_depend_on_their_seed_alone(images):
+    same = (images[:1] * 255).byte().expand(24, -1, -1, -1)
+    augmenter = Augmenter(EVERYTHING, SPEC, torch.device("cpu"))
+    views = augmenter(same, SEEDS, 1)
+    assert views.is_contiguous(memory_format=torch.channels_last)
+    assert not any(torch.allclose(a, b) for a, b in itertools.combinations(views, 2))
+    torch.testing.assert_close(augmenter(same[5:9], SEEDS[5:9], 1), views[5:9])

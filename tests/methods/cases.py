@@ -1,0 +1,25 @@
+"""Every method and store, for the tests that must hold for all of them."""
+
+METHODS = {
+    "moco": "",
+    "published": "queue.init=random queue.mask_same_id=false model.head=linear method.symmetric=true",
+    "controls": "queue.delay=1 queue.sample=40 method.age_decay=0.9 method.similarity=dot",
+    "mined": "negatives.strategy=mined negatives.count=9 negatives.skip=1 negatives.mask_same_label=true",
+    "random": "negatives.strategy=random negatives.count=9 negatives.max_similarity=0.99",
+    "batch": "negatives.strategy=batch",
+    "bank": "queue.kind=bank queue.sample=64 refresh.policy=oldest",
+    "simclr": "method.name=simclr train.optimizer=lars",
+    "moco_v3": "method.name=moco_v3 model.head_norm=true model.bn_group=null",
+    "supcon": "method.name=supcon negatives.strategy=batch",
+    "supcon_queue": "method.name=supcon",
+    "cpl": "method.name=cpl queue.kind=bank queue.sample=12 refresh.policy=transport",
+    "conpl": "method.name=conpl queue.kind=bank",
+    "pairs": "method.name=pairs",
+    "clip": "method.name=clip",
+    "continual": "method.name=cpl queue.kind=bank continual.tasks=3 train.steps=null train.epochs=2 eval.metrics=prototype",
+}
+POLICIES = {
+    name: f"refresh.policy={name} method.momentum={momentum}"
+    for name, momentum in (("oldest", 0.9), ("hardest", 0.9), ("full", 0.9), ("moments", 0), ("transport", 0))
+}
+CASES = METHODS | POLICIES
