@@ -47,7 +47,7 @@ def _method_conflicts(config: Config) -> Iterator[str]:
     method, queue, negatives = config.method, config.queue, config.negatives
     bank = queue.kind == "bank"
     if config.train.batch_size % config.group_size:
-        yield f"train.batch_size ({config.train.batch_size}) must be a multiple of model.bn_group ({config.group_size})."
+        yield f"train.batch_size={config.train.batch_size} must be a multiple of model.bn_group={config.group_size}."
     if negatives.strategy in ("random", "mined") and not negatives.count:
         yield f"negatives.strategy={negatives.strategy} needs negatives.count."
     if negatives.strategy == "all" and negatives.count:

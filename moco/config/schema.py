@@ -46,6 +46,8 @@ class Data(Section):
     """Longer texts are cut to this many tokens."""
     min_score: float | None = None
     """Train only on sentence pairs or ratings that score at least this."""
+    prompt: str = "{}"
+    """For zero-shot classification: a caption, with `{}` for the class."""
     window: Annotated[int, Field(ge=16)] = 256
     """Samples in one window of a series."""
 
@@ -65,6 +67,8 @@ class Columns(Section):
     """The second entity."""
     label: str = "label"
     """A class."""
+    name: str = "name"
+    """A class's readable name, in the labels file (optional)."""
     description: str = "description"
     """What a class means, in the labels file."""
     image: str = "image"

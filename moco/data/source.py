@@ -26,10 +26,11 @@ class Items:
     read: Callable[[np.ndarray], Tensor]
     view: int = 0
     labels: np.ndarray | None = None
+    lengths: np.ndarray | None = None  # where they vary; encoding like with like saves padding
 
     def take(self, rows: np.ndarray) -> "Items":
-        labels = None if self.labels is None else self.labels[rows]
-        return Items(len(rows), lambda index: self.read(rows[index]), self.view, labels)
+        labels, lengths = (None if column is None else column[rows] for column in (self.labels, self.lengths))
+        return Items(len(rows), lambda index: self.read(rows[index]), self.view, labels, lengths)
 
 
 @dataclass(frozen=True)

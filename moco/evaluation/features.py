@@ -46,9 +46,10 @@ def encode_items(encoder: Encoder, items: Items, layer: str, poll: Callable[[], 
         device = next(encoder.parameters()).device
         features = allocate(items.count if rank() == 0 else 0, width)
         each = _BATCH * world_size()
+        order = np.arange(items.count) if items.lengths is None else np.argsort(items.lengths, kind="stable")
         for start in range(0, items.count, each):
             poll()
-            rows = np.arange(start, min(start + each, items.count))
+            rows = order[start : start + each]
             mine = rows[my_share(len(rows))]
             part = (
                 encoder.embed(items.read(mine), items.view, layer)
@@ -57,7 +58,7 @@ def encode_items(encoder: Encoder, items: Items, layer: str, poll: Callable[[], 
             )
             joined = gather_shares(part, len(rows))
             if rank() == 0:
-                features[start : start + each] = joined
+                features[rows] = joined.cpu()
         return features
     finally:
         encoder.train(training)

@@ -68,7 +68,7 @@ def create_backbone(
         raise MocoError(f"model.backbone={name} cannot read this data. Set model.backbone={expected}.")
     if spec["kind"] == "series":
         return convnet(spec["channels"], nn.Conv1d, nn.BatchNorm1d, 7)
-    table = nn.Embedding(spec["count"], spec["width"])
+    table = nn.Embedding(len(spec["names"]), spec["width"])
     nn.init.normal_(table.weight, std=0.1)
     return table
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from moco.models.batchnorm import Grouping, group_batchnorm
 
 def mlp(widths: Sequence[int], norm: bool = False, end_in_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for before, after in zip(widths[:-2], widths[1:-1]):
+    for before, after in pairwise(widths[:-1]):
         layers += [nn.Linear(before, after, bias=not norm), *([nn.BatchNorm1d(after)] if norm else []), nn.ReLU()]
     layers.append(nn.Linear(widths[-2], widths[-1], bias=not norm))
     return nn.Sequential(*layers, *([nn.BatchNorm1d(widths[-1], affine=False)] if end_in_norm else []))

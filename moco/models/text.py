@@ -31,5 +31,9 @@ class TextBackbone(nn.Module):
         states = self.model(input_ids=tokens, attention_mask=(roles != PADDING).long()).last_hidden_state.float()
         if self.pooling == "cls":
             return states[:, 0]
-        masks = [roles == HEAD, roles == TAIL] if self.pooling == "entities" else [roles != PADDING]
+        masks = [roles != PADDING]
+        if self.pooling == "entities":  # a text without the entity, such as a description, gives all its tokens
+            masks = [
+                torch.where((roles == role).any(1, keepdim=True), roles == role, masks[0]) for role in (HEAD, TAIL)
+            ]
         return torch.cat([(states * m[..., None]).sum(1) / m.sum(1, keepdim=True).clamp_min(1) for m in masks], 1)

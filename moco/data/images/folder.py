@@ -30,7 +30,7 @@ def _each_file(action: Callable[[str], T], paths: Sequence[str], data: Data) -> 
         yield from workers(data.workers).map(action, paths[start : start + 4096])
 
 
-def _unreadable(paths: list[str], data: Data) -> set[str]:
+def unreadable(paths: list[str], data: Data) -> set[str]:
     def fails(path: str) -> bool:
         try:
             decode.decode(path, 3, shortest=1)
@@ -82,7 +82,7 @@ def open_folder(
     data = config.data
     listing = list_folder(data, decode.SUFFIXES)
     if data.bad_files == "skip":
-        listing = listing.without(_unreadable(listing.paths, data))
+        listing = listing.without(unreadable(listing.paths, data))
         if not listing.training:
             raise MocoError(f"data.root: none of the images in {data.root} can be read.")
     train, held_out = split_rows(listing, data)
