@@ -13,8 +13,9 @@ from moco.errors import MocoError, Stopped, suggestion
 
 USAGE = {
     "train": "[RECIPE | FILE.yaml] [key=value ...]\n      Train, or continue. With no recipe: the digits demo.",
-    "sweep": "(RECIPE key=a,b,c | SWEEP.yaml) [key=value ...] [--dry-run] [--reuse] [--jobs=N] [--nproc=N] [--trial=I]\n"
-    "      Train every combination, N side by side or with N processes each, or only trial I; then compare them.",
+    "sweep": "(RECIPE key=a,b,c | SWEEP.yaml) [key=value ...]\n      Train every combination, and compare."
+    "\n      --dry-run lists the trials; --reuse copies finished ones from sweeps beside this one; --jobs=N runs N at"
+    "\n      once; --nproc=N gives each N processes; --trial=I runs one alone.",
     "report": "RUN_OR_SWEEP\n      Print the results, and write report.html there.",
     "eval": "RUN [key=value ...]\n      Evaluate a run, an export or an official MoCo checkpoint, also on other data.",
     "export": "RUN OUT.safetensors\n      Write the backbone for use elsewhere.",

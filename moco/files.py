@@ -30,6 +30,14 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def require_new(*paths: Path) -> None:
+    for path in paths:
+        if path.exists():
+            raise MocoError(f"{path} exists already. Remove it, or choose another name.")
+        if not path.parent.is_dir():
+            raise MocoError(f"The folder {path.parent} does not exist.")
+
+
 def cache_folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moco"
     folder.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from moco.losses.tiles import Softmax, finish
 
-BLOCK_QUERIES, BLOCK_NEGATIVES = 64, 32
+BLOCK_QUERIES = {"tf32": 64, "tf32x3": 32}  # by precision: three products take more shared memory
+BLOCK_NEGATIVES = 32
 _PROGRAMS = 512
 
 
@@ -56,7 +57,8 @@ def fused(
     queries: Tensor, negatives: Tensor, ids: Tensor | None, negative_ids: Tensor | None, weights: Tensor | None
 ) -> Softmax:
     (batch, dim), count = queries.shape, len(negatives)
-    blocks = triton.cdiv(batch, BLOCK_QUERIES)
+    precision = "tf32x3" if torch.get_float32_matmul_precision() == "highest" else "tf32"
+    blocks = triton.cdiv(batch, BLOCK_QUERIES[precision])
     span = max(8, triton.cdiv(count * blocks, _PROGRAMS * BLOCK_NEGATIVES)) * BLOCK_NEGATIVES
     splits = triton.cdiv(count, span)
     peaks, masses = queries.new_empty(splits, batch), queries.new_empty(splits, batch)
@@ -66,8 +68,8 @@ def fused(
         *(tensor if tensor is None else tensor.contiguous() for tensor in inputs),
         peaks, masses, sums, batch, count, dim, span,
         MASKED=ids is not None, WEIGHTED=weights is not None,
-        PRECISION="tf32x3" if torch.get_float32_matmul_precision() == "highest" else "tf32",
-        ROWS=BLOCK_QUERIES, COLUMNS=BLOCK_NEGATIVES, WIDTH=max(16, triton.next_power_of_2(dim)), num_stages=2,
+        PRECISION=precision, ROWS=BLOCK_QUERIES[precision], COLUMNS=BLOCK_NEGATIVES,
+        WIDTH=max(16, triton.next_power_of_2(dim)), num_stages=2,
     )  # fmt: skip
     peak = peaks.amax(0)
     shrink = (peaks - peak).exp2_()

@@ -1,0 +1,95 @@
+"""A trained encoder, from a run folder, a checkpoint, an export or an official MoCo checkpoint."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moco import checkpoint
+from moco.build import build_encoder, with_precision
+from moco.config import recipes
+from moco.config.parse import Settings, flatten, settings_of, validate
+from moco.config.schema import Config
+from moco.data.images.stores import IMAGENET, image_spec
+from moco.device import choose_device
+from moco.errors import MocoError
+from moco.models.backbones import Spec
+from moco.models.encoder import Encoder
+from moco.tracking.folder import RunFolder, check_format
+from moco.weights import load_exactly, read_backbone, read_export, stock_model, under
+
+log = logging.getLogger("moco")
+_FREE = ("data.", "columns.", "eval.", "train.device", "train.precision")
+_FIXED_BY_TRAINING = ("data.size", "data.mean", "data.std", "data.window")
+
+
+@dataclass(frozen=True)
+class Trained:
+    config: Config
+    inputs: list[Spec]
+    encoder: Encoder  # in evaluation mode
+    device: torch.device
+    step: int | None
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """What `moco export` recorded with the weights."""
+    description = json.loads(read_export(path)[1].get("moco", "{}"))
+    check_format(description, path)
+    return description
+
+
+def _own(state: dict[str, Any], overrides: Settings) -> Settings:
+    for key in overrides:
+        if not key.startswith(_FREE) or key in _FIXED_BY_TRAINING:
+            raise MocoError(f"{key} was fixed by training. Only data.*, columns.*, eval.* and the device can change.")
+    settings = flatten(state["config"])
+    if "data.root" in overrides or "data.name" in overrides:  # other data: the run's choices about its own lapse
+        settings |= {"data.root": None, "data.limit": None, "data.held_out": "test", "data.stream": None}
+        folder = Path(overrides.get("data.root", ""))
+        if "data.name" not in overrides and state["inputs"][0]["kind"] == "image" and len(state["inputs"]) == 1:
+            archives = (
+                *folder.glob("*ubyte*"),
+                *folder.glob("FashionMNIST"),
+                *folder.glob("cifar-10*"),
+                *folder.glob("*meta"),
+            )
+            settings["data.name"] = settings["data.name"] if archives else "folder"
+    return settings | {"continual.tasks": None}
+
+
+def load_trained(path: Path, overrides: Settings, defaults: Settings | None = None) -> Trained:
+    """`overrides` are the user's, and `defaults` the command's."""
+    file = RunFolder(path).checkpoint if path.is_dir() else path
+    if file.suffix.lower() == ".safetensors":
+        state = read_description(file)
+        if len(state["inputs"]) > 1:
+            raise MocoError(f"{file} is one of two towers. Use the run folder instead.")
+        settings = _own(state, overrides) | {"model.head": "none"}
+    elif "method" in (state := checkpoint.read_tensors(file)):
+        check_format(state, file)
+        settings = _own(state, overrides)
+        if path.is_dir() and not RunFolder(path).finished:
+            log.warning("%s is unfinished. Using its checkpoint from step %d.", path, state["step"])
+    else:
+        read_backbone(file)  # says what is wrong with a file that is not an official checkpoint either
+        official = {"model.backbone": state.get("arch", "resnet50"), "model.head": "none"}
+        official["data.root"] = None if "data.name" in overrides else str(file)  # it names no data of its own
+        settings, state = recipes.read(recipes.find("imagenet_v2")) | official, {}
+    config = validate(settings | {"train.device": "auto"} | (defaults or {}) | overrides)
+    if config.eval.layer == "head" and "method" not in state:
+        if "eval.layer" in overrides:
+            raise MocoError(f"eval.layer=head: only the backbone of {path} can be loaded.")
+        config = validate(settings_of(config) | {"eval.layer": "backbone"})
+    device = choose_device(config.train.device)
+    config = with_precision(config, device)
+    inputs = state.get("inputs") or [image_spec(config.data, 3, 224, IMAGENET)]
+    encoder = build_encoder(config, inputs, device, initialise=False)
+    if "method" in state:
+        load_exactly(encoder, under(state["method"], "encoder."), file)
+    else:
+        load_exactly(stock_model(encoder.tower(0).backbone), read_backbone(file), file)
+    return Trained(config, inputs, encoder.eval(), device, state.get("step"))
