@@ -23,3 +23,10 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     log = logging.getLogger("moco")
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    from tests.fixtures import make_everything
+
+    return make_everything(tmp_path_factory.mktemp("data"))

@@ -16,7 +16,8 @@ METHODS = {
     "conpl": "method.name=conpl queue.kind=bank",
     "pairs": "method.name=pairs",
     "clip": "method.name=clip",
-    "continual": "method.name=cpl queue.kind=bank continual.tasks=3 train.steps=null train.epochs=2 eval.metrics=prototype",
+    "continual": "method.name=cpl queue.kind=bank continual.tasks=3 train.steps=null train.epochs=2 "
+    "eval.metrics=prototype",
 }
 POLICIES = {
     name: f"refresh.policy={name} method.momentum={momentum}"

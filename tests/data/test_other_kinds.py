@@ -1,0 +1,182 @@
+"""Sentences, relations, captions, series and interactions, on the one trainer."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from moco import description_loss, load_backbone
+from moco.build import build_source
+from moco.cli import main
+from moco.config.schema import Continual
+from moco.data.draws import hashed
+from moco.data.recordings import read_recording
+from moco.data.tables import Record
+from moco.data.tasks import plan_tasks
+from moco.data.text.relations import mark, relation_tokens
+from moco.errors import MocoError
+from moco.evaluation.continual import forgetting
+from moco.models.text import HEAD, TAIL
+from moco.tracking.folder import RunFolder
+from moco.trained import load_trained
+from tests.fixtures import RECIPES, WORDS, recipe_words, text_model, write_csv
+from tests.helpers import CPU, config, run, take_steps, trainer
+from tests.methods.test_resume import assert_resumes_exactly
+
+INPUTS = {
+    "sbert": "pairs/sts-test.csv",
+    "fewrel_cpl": "relations/test.jsonl",
+    "clip": "captions/test",
+    "eeg": "series",
+    "movielens": "ratings/ratings.csv",
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_tiny_version_trains_resumes_exactly_and_is_scored(name, data, monkeypatch):
+    assert_resumes_exactly(monkeypatch, recipe_words(name, data))
+    folder = RunFolder("whole")
+    (metric,) = folder.config().eval.metrics
+    assert {metric, f"{metric}_untrained"} <= folder.summary().keys()
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_each_kind_takes_a_queue_and_replays_it_exactly(name, data):
+    queue = "method.name=moco method.momentum=1 queue.kind=fifo queue.sample=null negatives.strategy=all"
+    row = take_steps(trainer(recipe_words(name, data), queue, "train.lr=0.01 refresh.policy=oldest"), 3)[2]
+    assert row["drift"] < 1e-9 and row["refresh_samples"] == 32 and row["negatives"] > 32
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_each_kind_can_be_evaluated_exported_and_embedded(name, data):
+    summary = run(recipe_words(name, data), "out=run")
+    (metric,) = RunFolder("run").config().eval.metrics
+    for command in (
+        f"eval run eval.metrics={metric}",
+        "export run out.safetensors",
+        f"embed run {data / INPUTS[name]} out.npz",
+    ):
+        assert main(command.split()) == 0
+    assert json.loads(next(Path("run").glob("eval-*.json")).read_text())["scores"][metric] == summary[metric]
+    embedded = np.load("out.npz")
+    assert len(embedded["features"]) == len(embedded["names"]) > 40
+    own = [*load_trained(Path("run"), {}).encoder.tower(0).backbone.parameters()]
+    assert all(torch.equal(a, b) for a, b in zip(own, load_backbone("out.safetensors").parameters(), strict=True))
+
+
+def test_clip_retrieves_both_ways_and_classifies_zero_shot(data):
+    summary = run(recipe_words("clip", data), "eval.metrics=recall_at_10,zero_shot train.steps=40 train.lr=0.01")
+    assert summary["zero_shot"] == 100 and min(summary["recall_at_10"], summary["reverse_recall_at_10"]) > 50
+
+
+def test_a_model_without_dropout_is_refused_for_simcse(data):
+    text_model("still", dropout=0)
+    with pytest.raises(MocoError, match="no dropout"):
+        trainer(recipe_words("simcse", data), "model.backbone=still")
+
+
+def test_plain_sentences_and_hard_negatives_from_a_users_own_columns(data):
+    Path("lines.txt").write_text("\n\n".join(f"{a}, {b}" for a in WORDS for b in WORDS[:3] * 2))
+    assert build_source(config(recipe_words("simcse", data), "data.root=lines.txt data.limit=null"), CPU).size == 45
+    write_csv(Path("triples.csv"), [("Question", "Answer", "Wrong"), *[("red cat", "a cat", "blue dog")] * 32])
+    own = "data.root=triples.csv columns.text=question columns.second=answer columns.negative=wrong"
+    assert take_steps(trainer(recipe_words("sbert", data), own), 1)[0]["negatives"] == 63
+
+
+def test_the_description_method_is_its_plain_function(data):
+    text_model("still", dropout=0)
+    learner = trainer(recipe_words("fewrel_descriptions", data), "model.backbone=still").learner
+    method, batch = learner.method, learner.batches.request(0, 1)()
+    inputs, labels = method.seen[0]
+    expected = description_loss(method.encode(batch, 0), batch.tags.labels, method.encoder(inputs, []), labels, 0.1)
+    torch.testing.assert_close(method(batch).loss, expected)
+
+
+def test_entities_are_marked_as_whole_words_and_survive_truncation(data):
+    def record(text, head, tail):
+        return Record(Path("f"), 7, {"text": text, "head": head, "tail": tail})
+
+    assert mark(record("cats like Cat food, cat", "cat", "cat food"))[0] == "cats like # Cat food #, @ cat @"
+    long = record("dog " + "the " * 50 + "big cat " + "a " * 50, "big cat", "dog")
+    (tokens,) = relation_tokens([long], config(recipe_words("fewrel_cpl", data), "data.max_tokens=12"), CPU)(
+        np.arange(1)
+    )
+    marked = [[WORDS[i - 5] for i in tokens[tokens[:, 1] == role, 0]] for role in (HEAD, TAIL)]
+    assert len(tokens) == 12 and marked == [["@", "big", "cat", "@"], ["#", "dog", "#"]]
+    with pytest.raises(MocoError, match="f, line 7: the tail 'bird'"):
+        mark(record("cat", "cat", "bird"))
+
+
+def test_series_are_split_by_recording_and_their_views_masked_shifted_and_noised(data):
+    def views(text):
+        source = build_source(
+            config(recipe_words("eeg", data), "augment.mask=0 augment.shift=0 augment.noise=0", text), CPU
+        )
+        return source, source.views(np.arange(64), {0: hashed(np.arange(64))})[0]
+
+    source, plain = views("")
+    assert (source.size, source.benchmark.held_out.count, source.inputs[0]["channels"]) == (16 * 4, 4 * 4, 2)
+    assert torch.equal(plain, source.benchmark.train.read(np.arange(64)))
+    assert (views("augment.noise=0.3")[1] - plain).std() == pytest.approx(0.3, rel=0.1)
+    assert (views("augment.mask=0.5")[1] == 0).float().mean() == pytest.approx(0.25, abs=0.06)
+    assert (views("augment.shift=0.5")[1] != plain).any(2).float().mean() > 0.7
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5,2\n3,4\n",
+        "\ufeffMy EEG\r\nTime (s);C3;C4\r\n0;1,5;2\r\n;;\r\n1;3;4\r\n",
+        "1.5 2\n 3  4",
+        "a\tb\n1.5\t2\n3\t4",
+    ],
+)
+def test_recordings_as_people_save_them(text):
+    Path("r.csv").write_text(text)
+    assert read_recording(Path("r.csv")).tolist() == [[1.5, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1\nx\n", "line 2"),
+        ("nan\n1\n", "line 1"),
+        ("1.0,2\n3\n4,5", "line 2"),
+        ("1,5\n2,5", "decimal commas"),
+        ("", "empty"),
+    ],
+)
+def test_bad_recordings_are_named(text, message):
+    Path("r.csv").write_text(text)
+    with pytest.raises(MocoError, match=message):
+        read_recording(Path("r.csv"))
+
+
+def test_the_latest_interactions_are_held_out_and_ignored_items_were_never_chosen(data):
+    source = build_source(config(recipe_words("movielens", data)), CPU)
+    task, names = source.benchmark, source.inputs[1]["names"]
+    rows = [line.split(",") for line in (data / "ratings/ratings.csv").read_text().split()[1:]]
+    assert {names[item] for user, item in task.relevant if user == 0} == {
+        r[1] for r in rows if r[0] == "u0" and int(r[3]) >= 10
+    }
+    ids = np.zeros(2000, dtype=int) + 15
+    users, _, ignored = source.views(ids, dict.fromkeys(range(3), hashed(np.arange(2000))))
+    seen = set(task.excluded[task.excluded[:, 0] == int(users[0]), 1])
+    assert set(ignored.tolist()) == set(range(len(names))) - seen and len(seen) == 10
+
+
+def test_tasks_bring_new_classes_with_few_shots_and_replay_exemplars():
+    labels = np.arange(120) % 6
+    first, second, third = plan_tasks(labels, Continual(tasks=3, shots=5, exemplars=2), seed=0)
+    assert [len(task.pool) for task in (first, second, third)] == [40, 10 + 4, 10 + 8]
+    assert sorted(np.concatenate([task.classes for task in (first, second, third)])) == list(range(6))
+    assert set(second.exemplars) <= set(third.pool) and np.bincount(labels[third.exemplars]).tolist() == [2] * 6
+    assert forgetting([[80], [90, 70], [60, 65, 99]]) == 17.5
+
+
+def test_a_continual_report_shows_accuracy_by_task_forgetting_and_confusions(data):
+    summary = run(recipe_words("fewrel_continual", data), "out=run")
+    assert main(["report", "run"]) == 0 and {"average_accuracy", "forgetting"} <= summary.keys()
+    assert all(text in Path("run/report.html").read_text() for text in ("forgetting", "on task 3", "most confused"))

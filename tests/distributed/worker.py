@@ -1,0 +1,27 @@
+"""One rank of a test job: runs several small experiments, so that torch is imported once."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from moco.distributed import collectives
+from moco.trainer.loop import Trainer
+from tests.helpers import run
+
+
+def main(plan):
+    train = Trainer.run
+
+    def keeping_state(self, record, save):
+        train(self, record, save)
+        torch.save(self.learner.state_dict(), f"{out}.rank{collectives.rank()}.pt")
+
+    Trainer.run = keeping_state
+    for out, layers in json.loads(Path(plan).read_text()).items():
+        run(*layers, f"out={out}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,105 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from html import unescape
+from pathlib import Path
+
+import pytest
+
+from moco.cli import main
+from moco.report.compare import Estimate
+from moco.tracking.folder import MANIFEST, RunFolder, write_json
+from tests.helpers import config, refused, run
+
+
+def make_sweep(arms):
+    """From {variant: (kNN of each seed, other summary entries)}."""
+    trials = {}
+    for variant, (scores, extra) in arms.items():
+        for seed, knn in enumerate(scores):
+            folder = RunFolder(f"sweep/trial{len(trials)}")
+            folder.path.mkdir(parents=True)
+            folder.write_config(config(variant, f"seed={seed} eval.metrics=knn"))
+            folder.append({"step": 0, "knn": 50})
+            folder.append({"step": 6, "knn": knn, "loss": knn, "chance": 99, "age": 2, "drift_at_age/2": 0.1})
+            write_json(
+                folder.summary_file, {"knn": knn, "steps": 6, "batch_size": 32, "encodings_per_sample": 2} | extra
+            )
+            trials[folder.path.name] = {"variant": variant, "seed": seed}
+    write_json(Path("sweep", MANIFEST), {"trials": trials})
+
+
+def reported(capsys, folder="sweep"):
+    assert main(["report", folder]) == 0
+    return capsys.readouterr().out
+
+
+def test_the_interval_is_students():
+    assert str(Estimate.of([1, 2, 3])) == "2.00 ± 2.48" and str(Estimate.of([1])) == "1.00"
+
+
+def test_ranking_is_by_quality_and_says_what_is_noise(capsys):
+    arms = {
+        "queue.size=1": [60, 61.1, 62],
+        "queue.size=2": [80, 81, 82],
+        "queue.size=3": [81, 79, 82],
+        "queue.size=4": [70, 70.1],
+        "queue.size=5": [1],
+    }
+    make_sweep({name: (scores, {}) for name, scores in arms.items()})
+    output = reported(capsys)
+    assert "Highest knn: queue.size=2" in output and "equal work" not in output
+    verdicts = dict(re.findall(r"size=(\d) is lower by .*: (\w+)", output))
+    assert verdicts == {"3": "within", "4": "beyond", "1": "beyond", "5": "one"}
+
+
+def test_unequal_work_and_labels_are_pointed_out(capsys):
+    costly = {"steps": 9, "batch_size": 64, "encodings_per_sample": 3}
+    make_sweep({"queue.size=1": ([60], {}), "queue.size=2": ([61], costly), "method.name=supcon": ([90], {})})
+    output = reported(capsys)
+    assert "differ in batch size and steps and encoding cost" in output and "method.name=supcon (uses labels)" in output
+    assert "Highest knn: queue.size=2" in output and "ranked apart" in output
+
+
+def test_users_text_stays_text(capsys):
+    make_sweep({"queue.size=1": ([60], {}), "queue.size=2": ([61], {})})
+    nasty = "=1+1<script>alert(1)</script>[/bold]$\\x$"
+    write_json(Path("sweep", MANIFEST), {"trials": {"trial0": {"wandb.group": nasty}, "trial1": {"wandb.group": "b"}}})
+    assert nasty in reported(capsys)
+    assert (
+        "<script" not in Path("sweep/report.html").read_text() and f"'{nasty}" in Path("sweep/results.csv").read_text()
+    )
+
+
+def test_a_folder_that_is_no_run_is_refused(capsys):
+    assert "neither a run nor a sweep" in refused(capsys, "report", ".")
+
+
+PROBE = """<iframe src="run/report.html" width=360></iframe><iframe src="run/report.html" width=1400></iframe><script>
+onload = () => document.body.textContent = JSON.stringify([...document.querySelectorAll("iframe")].map(frame => {
+  const page = frame.contentDocument, images = [...page.images];
+  return {overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+          drawn: images.filter(image => image.naturalWidth > 0).length, images: images.length,
+          columns: new Set(images.map(image => image.x)).size};
+}));</script>"""
+
+
+def test_a_runs_page_fits_a_phone_and_a_desktop_in_a_real_browser(capsys, tmp_path):
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if browser is None:
+        pytest.skip("needs Chromium on PATH")
+    run("out=run eval.metrics=knn eval.during=1")
+    reported(capsys, "run")
+    assert not re.search(r'(src|href)="(?!data:)', Path("run/report.html").read_text())
+    Path("probe.html").write_text(PROBE)
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update "
+    flags += "disable-sync allow-file-access-from-files dump-dom" + " no-sandbox" * (os.geteuid() == 0)
+    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
+    page = subprocess.run(
+        [*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, timeout=200
+    ).stdout
+    narrow, wide = json.loads(unescape(re.search(r"<body>(.*)</body>", page, re.S)[1]))
+    assert narrow["overflow"] == wide["overflow"] == 0 and narrow["drawn"] == narrow["images"] >= 7
+    assert (narrow["columns"], wide["columns"]) == (1, 3)
