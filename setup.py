@@ -15,7 +15,7 @@ setup(
     extras_require={
         "text": ["transformers>=5"],
         "bench": ["lightly>=1.6"],
-        "dev": ["transformers>=5", "pytest", "ruff", "mypy", "types-PyYAML", "pytorch-metric-learning"],
+        "dev": ["transformers>=5", "pytest", "pytest-xdist", "ruff", "mypy", "types-PyYAML", "pytorch-metric-learning"],
     },
     entry_points={"console_scripts": ["moco = moco.cli:main"]},
 )

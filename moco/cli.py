@@ -1,5 +1,6 @@
 """The commands. Torch is imported only once the settings have been accepted."""
 
+import io
 import logging
 import os
 import sys
@@ -113,6 +114,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     if command not in COMMANDS:
         return _fail(f"{command} is not a command.{suggestion(command, COMMANDS)}\n{_usage()}", 2)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     log = logging.getLogger("moco")
     log.handlers, log.propagate = [_Printer()], False
     log.setLevel(logging.INFO)

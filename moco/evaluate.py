@@ -29,6 +29,8 @@ def _every_metric(config: Config, source: Source) -> list[str]:
 def evaluate(path: Path, overrides: Settings) -> dict[str, float]:
     trained = load_trained(path, overrides, {"eval.metrics": []})
     config, device = trained.config, trained.device
+    if config.data.root == str(path.absolute()):
+        raise MocoError(f"{path} names no data. Set data.root to a folder with train/ and val/ class folders.")
     if config.data.root and not Path(config.data.root).exists():
         raise MocoError(f"data.root: {config.data.root} does not exist. Set it to the data to evaluate on.")
     if config.eval.probe == "imagenet":  # its views are not those that alignment is measured on

@@ -23,7 +23,7 @@ _PATHS = ("out", "data.root", "model.weights")
 
 
 def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
-    found = {}
+    found: dict[str, FieldInfo] = {}
     for name, field in section.model_fields.items():
         if isinstance(field.default, Section):
             found |= _fields(type(field.default), f"{name}.")
@@ -51,7 +51,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise MocoError(f"{path} is over 1 MB, too large for a settings file.")
     try:
-        content = yaml.load(path.read_bytes(), _TextLoader) or {}
+        content = yaml.load(path.read_bytes(), _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise MocoError(f"{path}, line {line}: {error.problem}.") from error

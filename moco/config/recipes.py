@@ -19,8 +19,8 @@ def names(folder: Path = FOLDER) -> list[str]:
 
 
 def find(recipe: str, beside: Path = Path()) -> Path:
-    if recipe in names():
-        return FOLDER / f"{recipe}.yaml"
+    if recipe.lower() in names():
+        return FOLDER / f"{recipe.lower()}.yaml"
     if (beside / recipe).is_file():
         return beside / recipe
     raise MocoError(

@@ -13,29 +13,26 @@ SUFFIXES = (".txt", ".csv", ".tsv", ".npy")
 _CLOCKS = ("", "t", "time", "timestamp", "index", "sample", "seconds")
 
 
+Recording = tuple[np.ndarray, list[str]]  # (T, C), and the names of the channels if the file has them
+
+
 def _is_reading(cell: str) -> bool:
     """A number, or a missing one, which must be refused and not taken for a header."""
     return is_number(cell) or cell.lower().lstrip("-#") in ("nan", "inf", "na", "n/a", "null")
 
 
-def _read_columns(path: Path) -> np.ndarray:
+def _read_columns(path: Path) -> Recording:
     lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip(' \t,;"')]
     if not lines:
         raise MocoError(f"{path} is empty.")
     separator = next((mark for mark in ";\t|," if mark in lines[-1][1]), None)
     rows = [(number, [cell.strip(' "') for cell in line.rstrip(" \t,;").split(separator)]) for number, line in lines]
     width = len(rows[-1][1])
-    # A title and a header may stand above the readings.
-    first = next(
-        (
-            i
-            for i, (_, cells) in enumerate(rows[:20])
-            if _is_reading(cells[0]) or (len(cells) == width and _is_reading(cells[-1]))
-        ),
-        0,
-    )
+    readings = [_is_reading(cells[0]) or (len(cells) == width and _is_reading(cells[-1])) for _, cells in rows[:20]]
+    first = readings.index(True) if any(readings) else 0  # a title and a header may stand above
     header = rows[first - 1][1] if first else []
-    skip = int(len(header) == width > 1 and re.sub(r"\W.*", "", header[0].lower()) in _CLOCKS)
+    names = [name.lower() for name in header] if len(header) == width > 1 else []
+    clocks = [column for column, name in enumerate(names) if re.sub(r"[\W_].*", "", name.strip("# ")) in _CLOCKS]
     paired = all(re.fullmatch(r"-?\d+,\d+", line.strip(' "')) for _, line in lines[first:])
     if paired and len(header) != 2:
         raise MocoError(f"{path} could be two channels, or one with decimal commas. Add a header, or use points.")
@@ -44,12 +41,14 @@ def _read_columns(path: Path) -> np.ndarray:
         record = Record(path, number, {})
         if len(cells) != len(rows[first][1]):
             raise record.error(f"{len(cells)} values, where earlier rows have {len(rows[first][1])}.")
-        values.append([parse_number(cell, record) for cell in cells[skip:]])
-    return np.array(values, dtype=np.float32)
+        values.append([parse_number(cell, record) for column, cell in enumerate(cells) if column not in clocks])
+    if len(clocks) == width:
+        raise MocoError(f"{path} has no column besides times and indices.")
+    return np.array(values, dtype=np.float32), [name for column, name in enumerate(names) if column not in clocks]
 
 
-def read_recording(path: Path) -> np.ndarray:
-    """(T, C): a row for each instant. A first column headed `time` or the like is left out."""
+def read_recording(path: Path) -> Recording:
+    """A row for each instant. A column headed `time` or the like is left out."""
     if path.suffix.lower() != ".npy":
         return _read_columns(path)
     try:
@@ -58,4 +57,14 @@ def read_recording(path: Path) -> np.ndarray:
         raise MocoError(f"{path} is not an array of numbers: {error}") from error
     if values.ndim not in (1, 2) or not values.size or not np.isfinite(values).all():
         raise MocoError(f"{path} must be an array (time, channels) of finite numbers.")
-    return values.reshape(len(values), -1)
+    return values.reshape(len(values), -1), []
+
+
+def in_order(path: str, recording: Recording, wanted: list[str]) -> np.ndarray:
+    """The values with their channels in the order of `wanted`, where both have names."""
+    values, names = recording
+    if not names or not wanted or names == wanted:
+        return values
+    if sorted(names) != sorted(wanted):
+        raise MocoError(f"{path} has the channels {', '.join(names)}, and not {', '.join(wanted)}.")
+    return values[:, [names.index(name) for name in wanted]]

@@ -10,7 +10,7 @@ from torch import Tensor
 from moco.config.schema import Config
 from moco.data.draws import hashed, uniform
 from moco.data.listing import list_folder, split_rows
-from moco.data.recordings import SUFFIXES, read_recording
+from moco.data.recordings import SUFFIXES, in_order, read_recording
 from moco.data.source import Classification, Items, Seeds, Source, fingerprint
 from moco.device import upload
 from moco.errors import MocoError
@@ -20,7 +20,9 @@ class Windows:
     """Recordings end to end on the device, cut into windows. A shorter rest at a recording's end starts none."""
 
     def __init__(self, paths: list[str], window: int, device: torch.device, like: dict[str, Any] | None) -> None:
-        recordings = [read_recording(Path(path)) for path in paths]
+        read = [read_recording(Path(path)) for path in paths]
+        names = like["names"] if like else read[0][1]
+        recordings = [in_order(path, recording, names) for path, recording in zip(paths, read)]
         channels = like["channels"] if like else recordings[0].shape[1]
         for path, recording in zip(paths, recordings):
             if recording.shape[1] != channels or len(recording) < window:
@@ -32,6 +34,7 @@ class Windows:
         self.spec = like or {
             "kind": "series",
             "channels": channels,
+            "names": names,
             "window": window,
             "mean": signal.mean(0, dtype=np.float64).tolist(),
             "std": [value or 1.0 for value in signal.std(0, dtype=np.float64).tolist()],

@@ -65,7 +65,7 @@ def read_text(path: Path) -> str:
         raise MocoError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     if "\0" in text:
         raise MocoError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
+    return text.replace("\xa0", " ")
 
 
 def _plain(name: str) -> str:
@@ -90,7 +90,7 @@ def _split(path: Path, text: str, separator: str) -> Iterator[Line]:
 
 def _openings(path: Path, text: str) -> Iterator[tuple[str, list[Line]]]:
     """The first rows under each separator, as far as they can be read with it."""
-    for separator in "\t,;|":
+    for separator in "\t;|,":  # commas last, since they also stand inside sentences and numbers
         lines: list[Line] = []
         with suppress(MocoError):
             lines.extend(islice(_split(path, text, separator), _HEADER_WITHIN))
@@ -104,7 +104,7 @@ def is_number(cell: str) -> bool:
 def _layout(
     path: Path, text: str, names: dict[str, str], required: Sequence[str], headless: Sequence[str]
 ) -> tuple[str, int, list[str]]:
-    """The separator, the line of the header (0 if there is none), and the role of each column."""
+    """The separator, the last line before the data, and the role of each column."""
     role_of = {_plain(name): role for role, name in names.items()}
     for separator, lines in _openings(path, text):
         for line, cells in lines:
@@ -115,13 +115,12 @@ def _layout(
                 return separator, line, roles
     # Without a header, only a number in the last column shows that the first row is data.
     for separator, lines in _openings(path, text) if headless else ():
-        for line, cells in lines:
+        for line, cells in [(line, cells) for line, cells in lines if sum(map(bool, cells)) > 1][:1]:
             if len(cells) >= len(headless) and is_number(cells[len(headless) - 1]):
-                if line == lines[0][0]:
-                    return separator, 0, list(headless)
-                break
+                return separator, line - 1, list(headless)
     wanted = ", ".join(f"{names[role]} (columns.{role})" for role in required)
-    raise MocoError(f"{path} has no header row with {wanted}. It begins: {text.strip()[:80]!r}")
+    instead = f", nor a first row of {', '.join(headless)} that ends in a number" if headless else ""
+    raise MocoError(f"{path} has no header row with {wanted}{instead}. It begins: {text.strip()[:80]!r}")
 
 
 def _delimited(
@@ -150,7 +149,9 @@ def _json_lines(path: Path, text: str, names: dict[str, str]) -> Iterator[Record
             cells: dict[str, str] = {}
             record = Record(path, line, cells)
             try:
-                pairs = json.loads(content, object_pairs_hook=tuple, parse_float=str, parse_int=str)
+                pairs = json.loads(
+                    content, object_pairs_hook=tuple, parse_float=str, parse_int=str, parse_constant=lambda _: None
+                )
             except (ValueError, RecursionError) as error:
                 raise record.error(f"this is not JSON ({error}). Each line must be one object.") from error
             if not isinstance(pairs, tuple):

@@ -134,7 +134,7 @@ def findings(arms: list[Arm], metric: str | None) -> list[str]:
         lines.append(f"The compared trials differ in {' and '.join(unequal)}, so they did not do equal work.")
     for result in results:
         if result.folder.status == "failed":
-            lines.append(f"{describe(result.values)} failed: {result.folder.failure_file.read_text().strip()}")
+            lines.append(f"{describe(result.values)} failed: {result.folder.failure_file.read_text('utf-8').strip()}")
     if len(done) < len(results):
         lines.append(f"Finished so far: {len(done)} of {len(results)}. Only finished runs count in the table.")
     return lines

@@ -42,6 +42,8 @@ _COLOURS = [
     "#6a3d9a",
 ]
 _DASHES = ["-", "--", ":", "-."]
+_SINGLE_RUNS: Any = {"linestyle": "", "marker": "x", "markeredgewidth": 0.7, "alpha": 0.6}
+_FROM_ZERO = ("same_class_share", "spread", "train_seconds", "peak_memory_mb")  # or noise would fill the plot
 _WIDTH, _HEIGHT = 4.6, 2.9  # inches
 
 
@@ -61,7 +63,7 @@ def _svg(axes: Axes) -> bytes:
     assert isinstance(figure, Figure)
     lines, names = axes.get_legend_handles_labels()
     if len(names) > 1:
-        columns = max(1, min(4, 64 // (6 + max(len(line) for name in names for line in name.splitlines()))))
+        columns = max(1, min(4, 72 // (6 + max(len(line) for name in names for line in name.splitlines()))))
         figure.legend(lines, names, loc="outside lower center", ncols=columns)
         figure.set_figheight(figure.get_figheight() + 0.17 * sum(name.count("\n") + 1 for name in names) / columns)
     figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
@@ -99,11 +101,13 @@ def _against_number(arms: list[Arm], key: str, measure: str, label: str, scale: 
         axes.errorbar(x, means, margins, marker="o", capsize=3, label=textwrap.fill(name, 56), **_pen(index))
         for place, (arm, _) in zip(x, points):
             seeds = [scale * value for value in arm.by_seed(measure).values()]
-            axes.plot([place] * len(seeds), seeds, ".", alpha=0.35, color=_pen(index)["color"])
+            axes.plot([place] * len(seeds), seeds, color=_pen(index)["color"], **_SINGLE_RUNS)
     if logarithmic:
         _log_ticks(axes, places)
     else:
         axes.set_xticks(range(len(places)), [f"{place:g}" for place in places])
+    if measure in _FROM_ZERO:
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.set(xlabel="Queue size K" if key == "queue.size" else key, ylabel=label)
     return axes
 
@@ -117,7 +121,7 @@ def _against_names(arms: list[Arm], measure: str, label: str, scale: float) -> A
             axes.errorbar(
                 scale * estimate.mean, index, xerr=scale * (estimate.margin or 0), fmt="o", capsize=3, color=colour
             )
-            axes.plot(seeds, [index] * len(seeds), ".", alpha=0.35, color=colour)
+            axes.plot(seeds, [index] * len(seeds), color=colour, **_SINGLE_RUNS)
     axes.set_yticks(range(len(arms)), names, fontsize=7.5)
     axes.set(xlabel=label, ylim=(len(arms) - 0.5, -0.5))
     return axes
@@ -149,13 +153,16 @@ def _curves(arms: list[Arm], measure: str, label: str, reference: str | None = N
         if x and reference:
             levels = _means((row["step"], row[reference]) for row in rows if reference in row)
             axes.plot(*levels, ":", linewidth=0.9, color=_pen(index)["color"])
+    if measure in _FROM_ZERO:
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.set(xlabel="Step", ylabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     return _svg(axes) if axes.lines else None
 
 
 def _by_age(arms: list[Arm], prefix: str, label: str) -> bytes | None:
-    axes, ages = _axes(), []
+    axes = _axes()
+    ages: list[float] = []
     for index, arm in enumerate(arms):
         cells = (cell for result in arm.results for row in result.rows for cell in row.items())
         x, y = _means(
@@ -166,13 +173,15 @@ def _by_age(arms: list[Arm], prefix: str, label: str) -> bytes | None:
             ages += x
     if not ages:
         return None
-    _log_ticks(axes, list(ages))
-    axes.set(xlabel="Age in steps (up to)", ylabel=label, ylim=(0, None))
+    _log_ticks(axes, ages)
+    axes.set_yscale("symlog", linthresh=1e-4, linscale=0.5)  # drift spans decades, and may be exactly 0
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="Age in steps (up to)", ylabel=label, ylim=(0, 2))
     return _svg(axes)
 
 
 def plots(arms: list[Arm], metric: str | None) -> list[Plot]:
-    seeds, quality = "Mean and 95% interval over seeds; faint dots are single runs.", f"{QUALITY.get(metric or '')} (%)"
+    seeds, quality = "Mean and 95% interval over seeds; × is one run.", f"{QUALITY.get(metric or '')} (%)"
     with mpl.rc_context(STYLE):
         drawn = [
             ("Quality", seeds, _comparison(arms, metric, quality) if metric else None),

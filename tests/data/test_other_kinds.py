@@ -12,7 +12,7 @@ from moco.build import build_source
 from moco.cli import main
 from moco.config.schema import Continual
 from moco.data.draws import hashed
-from moco.data.recordings import read_recording
+from moco.data.recordings import in_order, read_recording
 from moco.data.tables import Record
 from moco.data.tasks import plan_tasks
 from moco.data.text.relations import mark, relation_tokens
@@ -135,7 +135,14 @@ def test_series_are_split_by_recording_and_their_views_masked_shifted_and_noised
 )
 def test_recordings_as_people_save_them(text):
     Path("r.csv").write_text(text)
-    assert read_recording(Path("r.csv")).tolist() == [[1.5, 2], [3, 4]]
+    assert read_recording(Path("r.csv"))[0].tolist() == [[1.5, 2], [3, 4]]
+
+
+def test_channels_are_matched_by_name():
+    Path("r.csv").write_text("C4,C3,time\n2,1.5,0\n4,3,1")
+    assert in_order("r.csv", read_recording(Path("r.csv")), ["c3", "c4"]).tolist() == [[1.5, 2], [3, 4]]
+    with pytest.raises(MocoError, match="has the channels c4, c3"):
+        in_order("r.csv", read_recording(Path("r.csv")), ["c3", "cz"])
 
 
 @pytest.mark.parametrize(

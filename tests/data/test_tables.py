@@ -21,10 +21,12 @@ def read(content, name="t.csv"):
     [
         ('text,second,score\n"a ""b"", c",é,1.5\nd,007,2\n', "t.csv"),
         ('"a ""b"", c",é,1.5\nd,007,2', "t.csv"),
+        ('My pairs;;\na "b",\xa0c;é;1,5\nd;007;2', "t.csv"),
         ('\ufeffMy pairs;;\r\n;;\r\n Text ;SECOND;Score;\r\n"a ""b"", c";é;1,5;\r\n;;\r\nd;007;2;\r\n', "t.CSV"),
         ('score\tnote\tsecond\ttext\n1.5\t"x\té\ta "b", c\n2\t\t007\td\n', "t.tsv"),
         (
-            '\ufeff{"Text": "a \\"b\\", c", "second": "é", "score": 1.5}\r\n\r\n{"text": "d", "second": "007", "score": "2"}',
+            '\ufeff{"Text": "a \\"b\\", c", "second": "é", "score": 1.5}\r\n\r\n'
+            '{"text": "d", "second": "007", "score": "2"}',
             "t.jsonl",
         ),
     ],

@@ -47,5 +47,5 @@ class Transport(Policy):
         return {"anchors": self._anchors, "features": self._features}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._anchors: Tensor = state.get("anchors", torch.empty(0, 7, dtype=torch.int64)).cpu()
-        self._features: Tensor = state.get("features", torch.empty(0))
+        self._anchors = state.get("anchors", torch.empty(0, 7, dtype=torch.int64)).cpu()
+        self._features = state.get("features", torch.empty(0))

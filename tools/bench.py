@@ -1,0 +1,46 @@
+"""Measure this product beside lightly, on a CPU or a GPU. See docs/performance.md."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+
+from moco.device import choose_device, device_name
+from moco.errors import MocoError
+from tools.benchmarks import baselines
+from tools.benchmarks.cases import CASES
+from tools.benchmarks.race import Pace
+
+DEFAULT_CASES = {"cpu": [name for name in CASES if name != "accuracy"], "cuda": ["loss", "resnet", "accuracy"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(CASES)}. Default: those with targets on this device")
+    parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
+    parser.add_argument("--root", help="data.root for step and refresh (Fashion-MNIST), or for accuracy (CIFAR-10)")
+    options = parser.parse_args()
+    if set(options.cases) - set(CASES) or options.rounds < 1:
+        parser.error(f"choose cases from {', '.join(CASES)}, and at least one round")
+    pace = Pace(choose_device(options.device), options.rounds, options.seconds)
+    print(f"{device_name(pace.device)}, {os.cpu_count()} cores, torch {torch.__version__}.", end=" ")
+    print("Beside lightly." if baselines.HAS_LIGHTLY else "lightly is not installed, so a textbook loop stands in.")
+    print(f"Ratios are the median (and range) of {pace.rounds} alternating rounds.\n\n| Work | Result |\n| --- | --- |")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.cases or DEFAULT_CASES[pace.device.type]:
+            for work, result in CASES[name](pace, Path(scratch), [f"data.root={options.root}"] * bool(options.root)):
+                print(f"| {work} | {result} |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except MocoError as error:
+        sys.exit(f"bench: {error}")

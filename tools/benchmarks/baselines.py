@@ -1,0 +1,164 @@
+"""What the product is compared with: lightly as its MoCo example uses it, or else a textbook loop."""
+
+import copy
+import itertools
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+from moco.build import build_source
+from moco.device import DTYPES, dot_rows, tune_process
+from moco.models.backbones import image_backbone
+from moco.models.encoder import mlp
+from tools.benchmarks.ours import loss_problem, settings
+from tools.benchmarks.race import Work
+
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing it asks a server for the newest version
+HAS_LIGHTLY = find_spec("lightly") is not None
+NAME = "lightly" if HAS_LIGHTLY else "a textbook loop"
+
+
+class TextbookLoss(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.queue = nn.Buffer(F.normalize(torch.randn(count, 128)))
+        self.slots = itertools.cycle(range(0, count, 256))
+
+    def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
+        queries, keys = F.normalize(queries), F.normalize(keys)
+        logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ self.queue.clone().T], 1) / 0.2
+        self.queue[next(self.slots) :][: len(keys)] = keys
+        return F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
+
+
+def _criterion(count: int, textbook: bool = False) -> nn.Module:
+    if textbook or not HAS_LIGHTLY:
+        return TextbookLoss(count)
+    from lightly.loss import NTXentLoss
+
+    return NTXentLoss(temperature=0.2, memory_bank_size=(count, 128))
+
+
+def _follow(query: nn.Module, key: nn.Module, m: float) -> None:
+    for own, theirs in zip(key.parameters(), query.parameters()):
+        own.data.lerp_(theirs.data, 1 - m)
+
+
+class TwoViews(Dataset[list[Tensor]]):
+    def __init__(self, pixels: Tensor, transform: Callable[[Image.Image], Tensor]) -> None:
+        self.pixels, self.transform = pixels.numpy(), transform
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: int) -> list[Tensor]:
+        image = Image.fromarray(self.pixels[index, 0])
+        return [self.transform(image), self.transform(image)]
+
+
+def training(words: list[str], workers: int, device: torch.device) -> Work:
+    """The `fashion` recipe's encoder, views and batch."""
+    config = settings(words, device)
+    source: Any = build_source(config, torch.device("cpu"))
+    spec, augment = source.inputs[0], config.augment
+    transform = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(spec["size"], (augment.crop, 1)),
+            transforms.RandomHorizontalFlip(augment.flip),
+            transforms.ColorJitter(augment.brightness, augment.contrast),
+            transforms.ToTensor(),
+            transforms.Normalize(spec["mean"], spec["std"]),
+        ]
+    )
+    dataset = TwoViews(source.images.pixels[: source.size], transform)
+    forked = {"multiprocessing_context": "fork", "persistent_workers": True} if workers else {}
+    loader = DataLoader(dataset, 256, shuffle=True, drop_last=True, num_workers=workers, **forked)
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+
+    head, follow = mlp([128, 256, 128]), _follow
+    if HAS_LIGHTLY:
+        from lightly.models.modules import MoCoProjectionHead
+        from lightly.models.utils import update_momentum
+
+        head, follow = MoCoProjectionHead(128, 256, 128), update_momentum
+    layers = list(image_backbone("convnet16", spec).children())[:-1]
+    query = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    query.to(device, memory_format=torch.contiguous_format)
+    key, criterion = copy.deepcopy(query).requires_grad_(False), _criterion(config.queue.size).to(device)
+    optimizer = torch.optim.SGD(query.parameters(), 0.06, momentum=0.9, weight_decay=5e-4)
+
+    def step() -> None:
+        first, second = next(batches)
+        follow(query, key, m=0.99)
+        criterion(query(first.to(device)), key(second.to(device)).detach()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, 256
+
+
+def encoder_passes(words: list[str], device: torch.device) -> Work:
+    """One forward and backward and one forward of the stock backbone, at the recipe's precision and layout."""
+    config = settings(words, device)
+    tune_process(device, config.train.precision)
+    dtype, batch = DTYPES[config.train.precision], config.train.batch_size
+    model = image_backbone(config.model.backbone, {"channels": 3, "size": 32}, small_stem=True).to(device)
+    inputs = torch.randn(batch, 3, 32, 32, device=device).contiguous(memory_format=torch.channels_last)
+    if config.train.compile:
+        model.compile()
+
+    def step() -> None:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            features = model(inputs)
+            with torch.no_grad():
+                model(inputs)
+        features.float().square().mean().backward()
+
+    return step, batch
+
+
+def views(folder: str, batch: int) -> Work:
+    """MoCo v2's two 224-pixel views."""
+    if HAS_LIGHTLY:
+        from lightly.transforms import MoCoV2Transform
+
+        transform = MoCoV2Transform(input_size=224)
+    else:
+        from timm.data.transforms_factory import create_transform
+
+        one = create_transform(
+            224, True, scale=(0.2, 1), color_jitter_prob=0.8, grayscale_prob=0.2, gaussian_blur_prob=0.5
+        )
+
+        def transform(image: Image.Image) -> list[Tensor]:
+            return [one(image), one(image)]
+
+    batches = itertools.chain.from_iterable(
+        itertools.repeat(DataLoader(ImageFolder(folder, transform), batch, shuffle=True))
+    )
+    return lambda: next(batches), batch
+
+
+def loss(count: int, textbook: bool, device: torch.device) -> Work:
+    (queries, keys, _), criterion = loss_problem(1, device), _criterion(count, textbook).to(device)
+    return lambda: criterion(queries, keys).backward(), 1
+
+
+def matmul_floor(count: int, fastest: bool, device: torch.device) -> Work:
+    """The two products on one 4,096-row tile, times the number of tiles: by `@`, or by the library the loss uses."""
+    queries, _, tile = (tensor.detach() for tensor in loss_problem(4096, device))
+
+    def step() -> None:
+        for _ in range(count // 4096):
+            _ = dot_rows(dot_rows(queries, tile), tile.T) if fastest else (queries @ tile.T) @ tile
+
+    return step, 1

@@ -1,0 +1,169 @@
+"""Each benchmark yields lines of a table. Image contents do not affect speed, so folders are made up on the spot."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from moco.build import build_source
+from moco.device import peak_memory_mb
+from moco.tracking.folder import RunFolder
+from tools.benchmarks import baselines, ours
+from tools.benchmarks.race import Pace, race
+
+Lines = Iterator[tuple[str, str]]
+QUEUES = (4096, 65536, 262144, 1048576)
+_CIFAR_STEPS = 50_000 // 512
+
+
+def _images(folder: Path, count: int, size: tuple[int, int]) -> Path:
+    """JPEGs that compress about as photographs do: smooth shapes with grain."""
+    random = np.random.default_rng(0)
+    (folder / "train/all").mkdir(parents=True, exist_ok=True)
+    for index in range(count):
+        coarse = Image.fromarray(random.integers(20, 235, (size[1] // 16, size[0] // 16, 3), dtype=np.uint8))
+        grain = random.integers(0, 12, (size[1], size[0], 1), dtype=np.uint8)
+        pixels = np.asarray(coarse.resize(size, Image.Resampling.BICUBIC)).clip(0, 243) + grain
+        Image.fromarray(pixels).save(folder / f"train/all/{index}.jpg", quality=90)
+    return folder
+
+
+def step(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    on_gpu = pace.device.type == "cuda"
+    worker_counts = [min(16, os.cpu_count() or 1)] if on_gpu else sorted({0, 1, min(8, os.cpu_count() or 1)})
+    variants = {"float32": ["train.precision=fp32"], "default precision": [], "compiled": ["train.compile=true"]}
+    for count in QUEUES[:2]:
+        words = ["recipe=fashion", f"queue.size={count}", *extra]
+        contenders = {name: partial(ours.training, [*words, *more], pace.device) for name, more in variants.items()}
+        contenders |= {str(n): partial(baselines.training, words, n, pace.device) for n in worker_counts}
+        laps = race(contenders, pace, lead_in=2 * max(worker_counts) + 1)
+        workers = max(map(str, worker_counts), key=lambda name: laps[name].rate)
+        best = laps[workers]
+        yield f"fashion, K={count:,}, {baselines.NAME}, {workers} workers", f"{best.rate:,.0f}/s, {best.memory:,.0f} MB"
+        for name in variants:
+            lap = laps[name]
+            yield f"fashion, K={count:,}, {name}", f"{lap.rate:,.0f}/s, {lap.memory:,.0f} MB, {lap.over(best)}"
+
+
+def refresh(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    transport = ["method.momentum=0", "refresh.policy=transport"]
+    variants = {"moco": [], "256 anchors": transport, "64 anchors": [*transport, "refresh.budget=64"]}
+    variants["32 anchors"] = [*transport, "refresh.budget=32"]
+    words = ["recipe=fashion", "queue.size=16384", "staleness.every=0", *extra]
+    laps = race({name: partial(ours.training, [*words, *more], pace.device) for name, more in variants.items()}, pace)
+    moco = laps.pop("moco")
+    for name, lap in laps.items():
+        yield f"Step time of transport over MoCo, K=16,384, {name}", moco.over(lap)
+
+
+def resnet(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    on_gpu = pace.device.type == "cuda"
+    words = ["recipe=cifar10", f"data.root={_images(scratch / 'cifar', 2048, (32, 32))}", f"train.compile={on_gpu}"]
+    contenders = {
+        "whole": partial(ours.training, [*words, "queue.mask_same_id=true"], pace.device),
+        "bare": partial(baselines.encoder_passes, words, pace.device),
+    }
+    if on_gpu:
+        contenders["large"] = partial(ours.training, [*words, f"queue.size={QUEUES[-1]}"], pace.device)
+    laps = race(contenders, pace)
+    yield "Whole cifar10 step over the bare ResNet-18 passes", laps["bare"].over(laps["whole"])
+    yield "An epoch of cifar10", f"{_CIFAR_STEPS * 512 / laps['whole'].rate:.2f} s"
+    if on_gpu:
+        yield f"Step time at K={QUEUES[-1]:,} over K=4,096", laps["whole"].over(laps["large"])
+
+
+def _extra_memory(count: int, device: torch.device) -> float:
+    run, _ = ours.loss(count, device)
+    before = peak_memory_mb(device)
+    for _ in range(3):
+        run()
+    return peak_memory_mb(device) - before
+
+
+def loss(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    device, count = pace.device, 65536
+    others = {
+        "the matmul floor": partial(baselines.matmul_floor, count, False, device),
+        "the same products in the fastest library": partial(baselines.matmul_floor, count, True, device),
+        "the textbook form": partial(baselines.loss, count, True, device),
+    }
+    if baselines.HAS_LIGHTLY:
+        others["lightly"] = partial(baselines.loss, count, False, device)
+    laps = race({str(size): partial(ours.loss, size, device) for size in QUEUES} | others, pace)
+    for name in others:
+        yield f"InfoNCE at K={count:,}: speed over {name}", laps[str(count)].over(laps[name])
+    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for size, memory in zip(QUEUES, pool.map(partial(_extra_memory, device=device), QUEUES)):
+            time_ms = 1000 / laps[str(size)].rate
+            yield (
+                f"InfoNCE at K={size:,}",
+                f"{time_ms:.1f} ms, {1e6 * time_ms / size:.0f} ns a key, {memory:.0f} MB extra",
+            )
+
+
+def stream(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    cpu = Pace(torch.device("cpu"), pace.rounds, pace.seconds)
+    for size in ((2000, 1500), (500, 375)):
+        folder = _images(scratch / f"photos{size[0]}", 16, size)
+        words = [
+            "recipe=imagenet_v2",
+            f"data.root={folder}",
+            "train.batch_size=16",
+            "model.bn_group=16",
+            "data.workers=1",
+        ]
+        contenders = {
+            "ours": partial(ours.views, words, cpu.device),
+            "theirs": partial(baselines.views, str(folder / "train"), 16),
+        }
+        laps = race(contenders, cpu, one_core=True)
+        figures = f"{laps['ours'].rate:.0f} images/s, {laps['ours'].over(laps['theirs'])} {baselines.NAME}"
+        yield f"Two 224-pixel views of {size[0]}×{size[1]} JPEGs, one core", figures
+
+
+def startup(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    folders = [_images(scratch / f"count{count}", count, (32, 32)) for count in (2000, 20_000)]
+    for streamed in (False, True):
+        times: dict[Path, list[float]] = {folder: [] for folder in folders}
+        for folder in folders * 3:
+            config = ours.settings(["recipe=folder", f"data.root={folder}", f"data.stream={streamed}"], pace.device)
+            began = time.perf_counter()
+            build_source(config, pace.device)
+            times[folder].append(time.perf_counter() - began)
+        few, many = map(min, times.values())
+        yield (
+            f"Opening 2,000 and 20,000 images, {'streamed' if streamed else 'resident'}",
+            f"{few:.3f} s, {many:.3f} s: {many / few:.1f}×",
+        )
+    probe = "import sys; from moco.cli import main; main(['--help']); main(['train', 'no=1']); "
+    probe += "print('torch' in sys.modules)"
+    began = time.perf_counter()
+    imported = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout.split()[-1]
+    yield "Help and a refused setting", f"{time.perf_counter() - began:.2f} s, torch imported: {imported}"
+
+
+def accuracy(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    """The cifar10 recipe, cut off after six minutes. The same command continues it."""
+    out = Path("runs/bench-cifar10")
+    run = subprocess.Popen(
+        [sys.executable, "-m", "moco", "train", "cifar10", "train.compile=true", f"out={out}", *extra]
+    )
+    with suppress(subprocess.TimeoutExpired):
+        run.wait(360)
+    run.terminate()
+    run.wait()
+    for row in [row for row in RunFolder(out).rows() if "knn" in row][-1:]:
+        yield f"cifar10 kNN after {row['step'] // _CIFAR_STEPS} epochs", f"{row['knn']:.1f}%"
+
+
+CASES = {case.__name__: case for case in (step, refresh, resnet, loss, stream, startup, accuracy)}
