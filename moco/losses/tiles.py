@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -57,10 +58,17 @@ def _id_mask(ids: Tensor, negative_ids: Tensor) -> Callable[[Tensor, slice], Non
     return compare_few
 
 
+@cache
+def _keep_tiles_in_the_heap() -> None:
+    """Until it has seen a large block freed, glibc returns each tile to the kernel, which doubles the time."""
+    torch.empty(8 * _CPU_TILE_ELEMENTS)
+
+
 def by_columns(
     queries: Tensor, negatives: Tensor, ids: Tensor | None, negative_ids: Tensor | None, weights: Tensor | None
 ) -> Softmax:
     """`queries` are already divided by the temperature."""
+    _keep_tiles_in_the_heap()
     scaled = queries * math.log2(math.e)  # exp2 is several times faster than exp on a CPU
     mask = _id_mask(ids, negative_ids) if ids is not None and negative_ids is not None else None
     peak = torch.full_like(scaled[:, 0], torch.finfo(scaled.dtype).min)
@@ -79,6 +87,7 @@ def by_columns(
         terms = logits.sub_(peak[:, None]).exp2_()
         mass = terms.sum(1).addcmul_(mass, shrink)
         weighted = dot_rows(terms, rows.T).addcmul_(weighted, shrink[:, None])
+        del logits, terms  # so that the next tile reuses this memory, still in the cache
     return finish(peak, mass, weighted)
 
 

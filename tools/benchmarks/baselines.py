@@ -22,7 +22,6 @@ from moco.models.encoder import mlp
 from tools.benchmarks.ours import loss_problem, settings
 from tools.benchmarks.race import Work
 
-os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing it asks a server for the newest version
 HAS_LIGHTLY = find_spec("lightly") is not None
 NAME = "lightly" if HAS_LIGHTLY else "a textbook loop"
 

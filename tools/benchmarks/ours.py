@@ -42,8 +42,8 @@ def training(words: list[str], device: torch.device) -> Work:
     # Real entries in every slot, so that a refresh has the whole queue to move.
     bucket, first = method.store.bucket, learner.batches.request(0, 2)()
     if config.refresh.policy != "none":
-        for keys in bucket.negatives.clone().split(len(first.ids)):
-            bucket.add(keys, first.ids[: len(keys)], 0, view=1)
+        for origin, keys in enumerate(bucket.negatives.clone().split(len(first.ids))):
+            bucket.add(keys, first.ids[: len(keys)], origin, encoded=-1)
     return step, config.train.batch_size
 
 
