@@ -39,6 +39,9 @@ def evaluate(path: Path, overrides: Settings) -> dict[str, float]:
     source = build_source(config, device, like=trained.inputs[0])
     if source.benchmark is None:
         raise MocoError(f"{config.data.root} has no held-out split with labels or scores (see docs/data.md).")
+    carved = config.data.held_out == "validation" and trained.fingerprint not in (None, source.fingerprint)
+    if carved and "data.held_out" in overrides and "data.root" not in overrides:
+        log.warning("This validation split is cut from samples that the encoder was trained on.")
     config = amend(config, {"eval.metrics": config.eval.metrics or _every_metric(config, source)})
     evaluator = Evaluator(config, source, device, picture="eval.metrics" not in overrides)
     scores = evaluator(trained.encoder, trained.step or 0)

@@ -24,6 +24,7 @@ from moco.weights import load_exactly, read_backbone, read_export, stock_model, 
 log = logging.getLogger("moco")
 _FREE = ("data.", "columns.", "eval.", "train.device", "train.precision")
 _FIXED_BY_TRAINING = ("data.size", "data.mean", "data.std", "data.window")
+_ARCHIVES = ("*ubyte*", "FashionMNIST", "cifar-10*", "*meta")  # signs of a public set that has only been moved
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Trained:
     encoder: Encoder  # in evaluation mode
     device: torch.device
     step: int | None
+    fingerprint: str | None  # of its training samples
 
 
 def read_description(path: Path) -> dict[str, Any]:
@@ -51,13 +53,10 @@ def _own(state: dict[str, Any], overrides: Settings) -> Settings:
         settings |= {"data.root": None, "data.limit": None, "data.held_out": "test", "data.stream": None}
         folder = Path(overrides.get("data.root", ""))
         if "data.name" not in overrides and state["inputs"][0]["kind"] == "image" and len(state["inputs"]) == 1:
-            archives = (
-                *folder.glob("*ubyte*"),
-                *folder.glob("FashionMNIST"),
-                *folder.glob("cifar-10*"),
-                *folder.glob("*meta"),
-            )
-            settings["data.name"] = settings["data.name"] if archives else "folder"
+            if not any(any(folder.glob(pattern)) for pattern in _ARCHIVES):
+                settings["data.name"] = "folder"
+    if settings["train.precision"] != "fp32":  # the run's own may not suit this machine
+        settings["train.precision"] = "auto"
     return settings | {"continual.tasks": None}
 
 
@@ -92,4 +91,4 @@ def load_trained(path: Path, overrides: Settings, defaults: Settings | None = No
         load_exactly(encoder, under(state["method"], "encoder."), file)
     else:
         load_exactly(stock_model(encoder.tower(0).backbone), read_backbone(file), file)
-    return Trained(config, inputs, encoder.eval(), device, state.get("step"))
+    return Trained(config, inputs, encoder.eval(), device, state.get("step"), state.get("fingerprint"))

@@ -84,6 +84,12 @@ def test_someone_elses_files_are_not_overwritten(capsys):
     assert Path("theirs/checkpoint.pt").read_text() == "precious"
 
 
+def test_a_users_own_config_in_the_run_folder_is_kept():
+    mine = "# my notes\ntrain: {steps: 1}\neval: {metrics: []}\nout: .\n"
+    Path("config.yaml").write_text(mine)
+    assert main(["train", "config.yaml"]) == 0 and Path("config.given.yaml").read_text() == mine
+
+
 def test_two_commands_cannot_write_one_folder(capsys):
     with exclusive(Path("busy")):
         assert "Another command is writing" in refused(capsys, "train", *words("out=busy"))

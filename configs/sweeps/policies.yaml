@@ -15,7 +15,7 @@ parameters:
       - refresh.policy=oldest
       - refresh.policy=hardest
       - refresh.policy=transport
-      - refresh.policy=transport refresh.budget=64
+      - refresh.policy=transport refresh.budget=32
       - refresh.policy=none queue.size=1024
       - refresh.policy=full queue.size=1024
   seed: {values: [0, 1, 2]}

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -96,7 +97,14 @@ class RunFolder:
         return saved
 
     def write_config(self, config: Config) -> None:
-        write_text(self.config_file, yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True))
+        text = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+        if (
+            self.config_file.exists()
+            and not self.checkpoint.exists()
+            and self.config_file.read_bytes() != text.encode()
+        ):
+            shutil.copy(self.config_file, self.path / "config.given.yaml")  # the user's own, with its comments
+        write_text(self.config_file, text)
 
     def append(self, row: Row) -> None:
         try:

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +18,7 @@ from PIL import Image
 
 from moco.build import build_source
 from moco.device import peak_memory_mb
+from moco.evaluation import classifiers, features
 from moco.tracking.folder import RunFolder
 from tools.benchmarks import baselines, ours
 from tools.benchmarks.race import Pace, race
@@ -152,6 +154,35 @@ def startup(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     yield "Help and a refused setting", f"{time.perf_counter() - began:.2f} s, torch imported: {imported}"
 
 
+def _private_memory_mb() -> float:
+    """Linux's count of this process's own pages, which leaves out those of files."""
+    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1000
+
+
+def _evaluation_memory(count: int, device: torch.device) -> float:
+    centres, labels = torch.randn(10, 256), np.arange(count) % 10
+    samples = [_private_memory_mb()]
+
+    def watch() -> None:
+        while not time.sleep(0.01):
+            samples.append(_private_memory_mb())
+
+    threading.Thread(target=watch, daemon=True).start()
+    train = features.allocate(count, 256)
+    for rows in features.row_ranges(count, 256):
+        train[rows] = centres[labels[rows]] + torch.randn_like(train[rows])
+    for classify in (classifiers.knn, classifiers.nearest_prototype, classifiers.linear_probe):
+        classify(train, labels, train[:1000], device)
+    return max(samples) - samples[0]
+
+
+def evaluation(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    for count in (300_000, 1_000_000):
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            memory = pool.submit(_evaluation_memory, count, pace.device).result()
+        yield f"kNN, prototypes and probe on {count:,} × 256 features", f"{memory:.0f} MB extra"
+
+
 def accuracy(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     """The cifar10 recipe, cut off after six minutes. The same command continues it."""
     out = Path("runs/bench-cifar10")
@@ -166,4 +197,4 @@ def accuracy(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
         yield f"cifar10 kNN after {row['step'] // _CIFAR_STEPS} epochs", f"{row['knn']:.1f}%"
 
 
-CASES = {case.__name__: case for case in (step, refresh, resnet, loss, stream, startup, accuracy)}
+CASES = {case.__name__: case for case in (step, refresh, resnet, loss, stream, startup, evaluation, accuracy)}
