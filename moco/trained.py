@@ -12,6 +12,7 @@ from moco import checkpoint
 from moco.build import build_encoder, with_precision
 from moco.config import recipes
 from moco.config.parse import Settings, flatten, settings_of, validate
+from moco.config.rules import PUBLIC_IMAGES
 from moco.config.schema import Config
 from moco.data.images.stores import IMAGENET, image_spec
 from moco.device import choose_device
@@ -52,9 +53,8 @@ def _own(state: dict[str, Any], overrides: Settings) -> Settings:
     if "data.root" in overrides or "data.name" in overrides:  # other data: the run's choices about its own lapse
         settings |= {"data.root": None, "data.limit": None, "data.held_out": "test", "data.stream": None}
         folder = Path(overrides.get("data.root", ""))
-        if "data.name" not in overrides and state["inputs"][0]["kind"] == "image" and len(state["inputs"]) == 1:
-            if not any(any(folder.glob(pattern)) for pattern in _ARCHIVES):
-                settings["data.name"] = "folder"
+        if settings["data.name"] in PUBLIC_IMAGES and not any(any(folder.glob(pattern)) for pattern in _ARCHIVES):
+            settings["data.name"] = "folder"
     if settings["train.precision"] != "fp32":  # the run's own may not suit this machine
         settings["train.precision"] = "auto"
     return settings | {"continual.tasks": None}
