@@ -1,7 +1,6 @@
 """Tensor exchanges between ranks. Each is the identity without a process group."""
 
 import inspect
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,6 +89,19 @@ def shuffle(local: Tensor, order: np.ndarray) -> Tensor:
     return received[upload(np.argsort(arrival), local.device)]
 
 
+class _FixedBuckets(nn.Module):
+    """DDP regroups gradients after its first step, which changes the order of additions and so the last bits of a
+    resumed run. It does not while looking for unused parameters, and it warns unless it finds one: hence the spare.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.spare = module, nn.Parameter(torch.empty(0))
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.module(*inputs)
+
+
 def data_parallel(module: nn.Module, device: torch.device) -> nn.Module:
     if not active():
         return module
@@ -97,9 +109,6 @@ def data_parallel(module: nn.Module, device: torch.device) -> nn.Module:
     options: dict[str, Any] = {
         "forward_sync_buffers" if "forward_sync_buffers" in accepted else "broadcast_buffers": False
     }
-    # Looking for unused parameters also stops DDP from regrouping gradients after its first step,
-    # which would change the order of additions and so a resumed CPU run's last bits.
-    warnings.filterwarnings("ignore", message=".*find_unused_parameters=True was specified")
-    return DistributedDataParallel(
-        module, find_unused_parameters=device.type == "cpu", gradient_as_bucket_view=True, **options
-    )
+    if device.type == "cpu":
+        module, options["find_unused_parameters"] = _FixedBuckets(module), True
+    return DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
