@@ -76,3 +76,12 @@ def test_momentum_zero_keeps_no_second_encoder_and_trains_as_if_it_did():
     assert not list(shared.learner.method.key_encoder.parameters())
     for a, b in zip(take_steps(shared, 4), take_steps(copied, 4)):
         assert a["loss"] == pytest.approx(b["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_cpls_bank_takes_every_measure_and_policy(policy):
+    stale, row = (
+        take_steps(trainer(f"method.name=cpl queue.kind=bank refresh.policy={p}"), 3)[2] for p in ("none", policy)
+    )
+    assert {"age_max", "gradient_cosine", "hard_negative_recall", "own_sample_share", "same_class_share"} <= row.keys()
+    assert row["drift"] < stale["drift"]
