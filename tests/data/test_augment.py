@@ -44,7 +44,7 @@ def test_boxes_are_distributed_as_torchvisions(shape):
         [RandomResizedCrop.get_params(torch.empty(1, *shape), [0.2, 1], [3 / 4, 4 / 3]) for _ in range(1000)]
     )
     ours = draw_boxes(hashed(np.arange(1000)), *shape, EVERYTHING)
-    assert all(ks_2samp(ours[:, i], theirs[:, i]).pvalue > 1e-3 for i in range(4))
+    assert all(ks_2samp(ours[:, i], theirs[:, i], method="asymp").pvalue > 1e-3 for i in range(4))
 
 
 def test_hue_matches_torchvision(images):
