@@ -1,4 +1,5 @@
-# The loss alone: each pair sees the same number of negatives.
+# The loss against the number of negatives. Each loss draws the same number from about 500 candidates.
+# NT-Xent sends gradient through both views, so InfoNCE also runs in its symmetric form, halved to the same scale.
 method: grid
 metric: {name: knn, goal: maximize}
 command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]
@@ -6,10 +7,14 @@ parameters:
   recipe: {value: fashion}
   train.epochs: {value: 3}
   eval.during: {value: 0}
+  queue.size: {value: 512}
+  negatives.strategy: {value: random}
+  negatives.count: {values: [16, 400]}
   variant:
     values:
-      - method.name=moco negatives.strategy=random negatives.count=510
+      - method.name=moco
+      - method.name=moco method.symmetric=true method.loss_scale=0.5
       - method.name=simclr
-      - method.name=supcon queue.size=512
-      - method.name=cpl queue.size=512
+      - method.name=supcon
+      - method.name=cpl
   seed: {values: [0, 1, 2]}

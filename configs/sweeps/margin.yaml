@@ -1,4 +1,4 @@
-# How much does CPL's margin matter?
+# How much does CPL's margin matter, and does that depend on the temperature?
 method: grid
 metric: {name: knn, goal: maximize}
 command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]
@@ -8,5 +8,6 @@ parameters:
   eval.during: {value: 0}
   method.name: {value: cpl}
   queue.size: {value: 512}
-  method.margin: {values: [0.1, 0.3, 0.5]}
+  method.margin: {values: [0.1, 0.3, 0.5, 0.7]}
+  method.temperature: {values: [0.2, 0.5]}
   seed: {values: [0, 1, 2]}

@@ -8,9 +8,6 @@ parameters:
   eval.during: {value: 0}
   model.backbone: {value: convnet16}
   queue.size: {value: 16384}
-  variant:
-    values:
-      - method.momentum=0.99
-      - method.momentum=0
-      - method.momentum=0 refresh.policy=transport
+  method.momentum: {values: [0, 0.99]}
+  refresh.policy: {values: [none, transport]}
   seed: {values: [0, 1, 2]}
