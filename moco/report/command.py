@@ -7,9 +7,11 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from moco.files import write_text
-from moco.report.compare import findings, group_arms, quality_metric, summary_table
+from moco.report.compare import group_arms, quality_metric
+from moco.report.findings import findings
 from moco.report.page import report_page
 from moco.report.results import Result, read_results, write_csv
+from moco.report.tables import summary_table
 
 
 def report(path: Path) -> list[Result]:

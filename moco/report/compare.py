@@ -1,4 +1,4 @@
-"""Trials grouped over seeds, ranked by a quality metric, and what can fairly be said of the ranking."""
+"""Trials grouped over seeds, ranked by a quality metric, and the difference between two groups."""
 
 import math
 from collections.abc import Sequence
@@ -34,6 +34,13 @@ class Estimate:
         margin = float(stats.t.ppf(0.975, count - 1)) * stdev(values) / math.sqrt(count) if count > 1 else None
         return Estimate(fmean(values), margin)
 
+    @property
+    def verdict(self) -> str:
+        """For a difference: whether its interval excludes 0."""
+        if self.margin is None:
+            return "one seed cannot tell this from noise"
+        return "beyond seed noise" if abs(self.mean) > self.margin else "within seed noise"
+
     def __str__(self) -> str:
         return f"{self.mean:.2f}" + ("" if self.margin is None else f" ± {self.margin:.2f}")
 
@@ -59,6 +66,13 @@ class Arm:
     def estimate(self, key: str) -> Estimate | None:
         found = list(self.by_seed(key).values())
         return Estimate.of(found) if found else None
+
+    def mean(self, key: str) -> float:
+        """0 for what the method does not log."""
+        return fmean(self.by_seed(key).values() or [0])
+
+    def without(self, key: str) -> Settings:
+        return {name: value for name, value in self.values.items() if name != key}
 
 
 def group_arms(results: list[Result]) -> list[Arm]:
@@ -97,62 +111,3 @@ def difference(first: Arm, second: Arm, metric: str) -> Estimate:
     return Estimate(
         gap, float(stats.ttest_ind([*a.values()], [*b.values()], equal_var=False).confidence_interval().high) - gap
     )
-
-
-def _verdicts(arms: list[Arm], metric: str) -> list[str]:
-    best, *others = arms
-    lines = [f"Highest {metric}: {best.name}, {best.estimate(metric)}."]
-    for other in others:
-        gap = difference(best, other, metric)
-        if gap.margin is None:
-            verdict = "one seed cannot tell this from noise"
-        else:
-            verdict = "beyond seed noise" if gap.mean > gap.margin else "within seed noise"
-        lines.append(f"{other.name} is lower by {gap}: {verdict}.")
-    return lines
-
-
-def findings(arms: list[Arm], metric: str | None) -> list[str]:
-    lines = []
-    if metric is None:
-        lines.append("No quality metric has been measured, so nothing is ranked. Loss cannot rank runs.")
-    else:
-        scored = [arm for arm in ranked(arms, metric) if arm.by_seed(metric)]
-        kinds = [[arm for arm in scored if arm.uses_labels == labelled] for labelled in (False, True)]
-        lines += [line for kind in kinds if len(kind) > 1 for line in _verdicts(kind, metric)]
-        if all(kinds):
-            lines.append("Runs that used labels are ranked apart from those that did not.")
-    results = [result for arm in arms for result in arm.results]
-    done = [result for result in results if result.summary and result.config]
-    conditions = {
-        "batch size": {r.summary["batch_size"] for r in done},
-        "steps": {r.summary["steps"] for r in done},
-        "encoding cost": {round(r.summary["encodings_per_sample"], 1) for r in done},
-        "data": {(r.config.data.name, r.config.data.root, r.config.data.held_out) for r in done if r.config},
-    }
-    if unequal := [name for name, found in conditions.items() if len(found) > 1]:
-        lines.append(f"The compared trials differ in {' and '.join(unequal)}, so they did not do equal work.")
-    for result in results:
-        if result.folder.status == "failed":
-            lines.append(f"{describe(result.values)} failed: {result.folder.failure_file.read_text('utf-8').strip()}")
-    if len(done) < len(results):
-        lines.append(f"Finished so far: {len(done)} of {len(results)}. Only finished runs count in the table.")
-    return lines
-
-
-def summary_table(arms: list[Arm], metric: str | None) -> tuple[list[str], list[list[str]]]:
-    columns = {
-        "untrained": (f"{metric}_untrained", "{:.2f}"),
-        "age": ("age", "{:.1f}"),
-        "drift": ("drift", "{:.2g}"),
-        "spread": ("stored_spread", "{:.2f}"),
-        "encodings": ("encodings_per_sample", "{:.2f}"),
-        "seconds": ("train_seconds", "{:.0f}"),
-    }
-    shown = {title: form for title, form in columns.items() if any(arm.estimate(form[0]) for arm in arms)}
-    rows = []
-    for arm in ranked(arms, metric):
-        means = [form.format(e.mean) if (e := arm.estimate(key)) else "" for key, form in shown.values()]
-        score = [str(arm.estimate(metric) or "")] if metric else []
-        rows.append([arm.name, *score, f"{len(arm.by_seed('steps'))}/{len(arm.results)}", *means])
-    return ["setting", *([metric] if metric else []), "runs", *shown], rows

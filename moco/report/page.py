@@ -6,9 +6,11 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from moco.report.compare import Arm, findings, summary_table
+from moco.report.compare import Arm
+from moco.report.findings import findings
 from moco.report.plots import Plot, plots, tsne_plot
 from moco.report.results import Result
+from moco.report.tables import changes_table, summary_table
 from moco.sweep.plan import describe
 from moco.tracking.folder import read_json
 
@@ -48,6 +50,11 @@ def details_section(title: str, scores: dict[str, float], details: dict[str, Any
     return f'<h2>{escape(title)}</h2><div class="{layout}">{"".join(parts)}</div>' if parts else ""
 
 
+def _changes_section(arms: list[Arm], metric: str) -> str:
+    header, rows = changes_table(arms, metric)
+    return f'<h2>One change at a time</h2><div class="prose">{_table(header, rows)}</div>' if rows else ""
+
+
 def _run_sections(result: Result) -> list[str]:
     folder, sections = result.folder, []
     if folder.details_file.exists():
@@ -80,6 +87,7 @@ def report_page(title: str, arms: list[Arm], metric: str | None) -> str:
             "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in findings(arms, metric)) + "</ul>",
             f'<p class="note">{_NOTE}</p>',
             '<h2>Plots</h2><div class="grid">' + "".join(map(_figure, plots(arms, metric))) + "</div>",
+            _changes_section(arms, metric) if metric else "",
             *(section for result in detailed for section in _run_sections(result)),
         ],
     )

@@ -63,6 +63,54 @@ def test_unequal_work_and_labels_are_pointed_out(capsys):
     assert "Highest knn: queue.size=2" in output and "ranked apart" in output
 
 
+def changes_shown():
+    section = Path("sweep/report.html").read_text().partition("One change at a time")[2]
+    rows = re.findall(r"<tr>(<td>.*?)</tr>", section)
+    return [[unescape(cell) for cell in re.findall(r"<td>(.*?)</td>", row)] for row in rows]
+
+
+def test_a_change_is_paired_by_seed_and_shown_with_what_moved_with_it(capsys):
+    make_sweep(
+        {
+            "queue.size=256": ([60, 70, 80], {"negatives": 256, "age": 1}),
+            "queue.size=4096": ([62, 73, 84], {"negatives": 4096, "age": 8.5}),
+            "negatives.mask_same_label=true": ([59, 68, 77], {"negatives": 250, "age": 1}),
+        }
+    )
+    reported(capsys)
+    larger, filtered, _ = changes_shown()
+    assert larger[0] == "queue.size=256 → queue.size=4096"
+    assert larger[2:] == ["+3.00 ± 2.48", "beyond seed noise", "negatives 256 → 4,096, age 1 → 8.5"]
+    assert filtered[2:] == ["-2.00 ± 2.48", "within seed noise", "use of labels"]
+
+
+def test_only_settings_that_differ_in_one_key_are_paired_and_an_idle_key_is_named(capsys):
+    make_sweep({f"queue.size={k} method.margin={m}": ([60 + k, 62], {}) for k in (1, 2) for m in (0.1, 0.5)})
+    values = [{"queue.size": k, "method.margin": m, "seed": s} for k in (1, 2) for m in (0.1, 0.5) for s in (0, 1)]
+    write_json(Path("sweep", MANIFEST), {"trials": {f"trial{index}": each for index, each in enumerate(values)}})
+    output = reported(capsys)
+    assert "method.margin had no effect" in output and "queue.size had no effect" not in output
+    assert [(change, context, verdict) for change, context, _, verdict, _ in changes_shown()] == [
+        ("queue.size=1 → 2", "method.margin=0.1", "within seed noise"),
+        ("queue.size=1 → 2", "method.margin=0.5", "within seed noise"),
+        ("method.margin=0.1 → 0.5", "queue.size=1", "identical runs"),
+        ("method.margin=0.1 → 0.5", "queue.size=2", "identical runs"),
+    ]
+
+
+def test_equal_scores_from_different_training_are_not_called_identical(capsys):
+    make_sweep({"queue.size=1": ([60], {}), "queue.size=2": ([60], {})})
+    RunFolder("sweep/trial1").append({"step": 7, "loss": 1})
+    assert "no effect" not in reported(capsys) and changes_shown()[0][3].startswith("one seed")
+
+
+def test_many_values_are_compared_with_their_neighbours_and_unfinished_ones_left_out(capsys):
+    make_sweep({f"queue.size={size}": ([60 + size], {}) for size in range(1, 11)})
+    RunFolder("sweep/trial9").summary_file.unlink()
+    reported(capsys)
+    assert [row[2] for row in changes_shown()] == ["+1.00"] * 8
+
+
 def test_users_text_stays_text(capsys):
     make_sweep({"queue.size=1": ([60], {}), "queue.size=2": ([61], {})})
     nasty = "=1+1<script>alert(1)</script>[/bold]$\\x$"
