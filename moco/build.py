@@ -22,11 +22,12 @@ from moco.errors import MocoError
 from moco.evaluation.continual import ContinualEvaluator
 from moco.evaluation.evaluator import Evaluator
 from moco.methods.bank import Bank
+from moco.methods.clip import Clip
 from moco.methods.descriptions import Descriptions
 from moco.methods.method import Method
 from moco.methods.moco import MoCo
 from moco.methods.moco_v3 import MoCoV3
-from moco.methods.pairs import Clip, Pairs
+from moco.methods.pairs import Pairs
 from moco.methods.two_views import TwoViews
 from moco.models.backbones import Spec, create_backbone, feature_width
 from moco.models.encoder import Encoder, Tower, mlp

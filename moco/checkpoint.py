@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moco.errors import MocoError
 from moco.files import atomic
-from moco.tracking.folder import FORMAT, check_format
+from moco.formats import FORMAT, check_format
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -14,8 +14,8 @@ from moco.errors import MocoError
 from moco.evaluation import published_probe
 from moco.evaluation.evaluator import Evaluator
 from moco.files import write_text
+from moco.formats import write_json
 from moco.report.page import details_section, page
-from moco.tracking.folder import write_json
 from moco.trained import load_trained
 
 log = logging.getLogger("moco")

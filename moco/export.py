@@ -10,8 +10,8 @@ from torch import nn
 from moco.build import backbone_name
 from moco.errors import MocoError
 from moco.files import atomic, require_new
+from moco.formats import FORMAT
 from moco.models.backbones import create_backbone
-from moco.tracking.folder import FORMAT
 from moco.trained import load_trained, read_description
 from moco.weights import load_exactly, read_export, stock_model
 

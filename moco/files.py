@@ -1,12 +1,16 @@
-"""Writes that survive a kill, and downloads that happen once."""
+"""Where and how to write: whole or not at all, one writer at a time, and never over a user's file."""
 
+import fcntl
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from moco.errors import MocoError
+
+_LOCK_PATIENCE = 3.0  # seconds; a writer that was just told to stop may still be saving
 
 
 @contextmanager
@@ -28,6 +32,22 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as file:
         file.write(text.encode())
+
+
+@contextmanager
+def exclusive(folder: Path, patience: float = _LOCK_PATIENCE) -> Iterator[None]:
+    """Be the only writer. The system drops the lock when its holder dies, so it is never stale."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as file:
+        deadline = time.monotonic() + patience
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise MocoError(f"Another command is writing to {folder}. Wait for it, or choose another `out`.")
+            time.sleep(0.1)
+        yield
 
 
 def require_new(*paths: Path) -> None:

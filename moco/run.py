@@ -11,7 +11,9 @@ from moco.device import choose_device, device_name, peak_memory_mb, tune_process
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job, join, local_rank
 from moco.errors import MocoError
-from moco.tracking.folder import Row, RunFolder, exclusive, write_json
+from moco.files import exclusive
+from moco.formats import write_json
+from moco.tracking.folder import Row, RunFolder
 from moco.tracking.recorder import Recorder
 from moco.tracking.summary import provenance, summarise
 from moco.trainer.learner import divergence

@@ -17,9 +17,10 @@ from moco.config.schema import Config
 from moco.data.images.stores import IMAGENET, image_spec
 from moco.device import choose_device
 from moco.errors import MocoError
+from moco.formats import check_format
 from moco.models.backbones import Spec
 from moco.models.encoder import Encoder
-from moco.tracking.folder import RunFolder, check_format
+from moco.tracking.folder import RunFolder
 from moco.weights import load_exactly, read_backbone, read_export, stock_model, under
 
 log = logging.getLogger("moco")

@@ -14,7 +14,8 @@ from moco import checkpoint
 from moco.cli import main
 from moco.errors import MocoError, Stopped
 from moco.evaluation import evaluator
-from moco.tracking.folder import RunFolder, exclusive
+from moco.files import exclusive
+from moco.tracking.folder import RunFolder
 from moco.tracking.progress import Display
 from tests.helpers import ROOT, finish, image_folder, refused, run, start, take_steps, trainer, wait_until, words
 from tests.methods.test_resume import assert_same_run

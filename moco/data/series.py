@@ -60,10 +60,8 @@ class Series(Source):
         self._windows = Windows([listing.paths[row] for row in train], window, device, like)
         everything = self._windows.items(None if listing.labels is None else listing.labels[train])
         self.size, self.inputs, self.labels = everything.count, [self._windows.spec], everything.labels
-        self.augment, self.fingerprint = (
-            config.augment,
-            fingerprint([Path(listing.paths[row]).name for row in train], self.size),
-        )
+        self.augment = config.augment
+        self.fingerprint = fingerprint([Path(listing.paths[row]).name for row in train], self.size)
         if listing.labels is not None and held_out is not None:
             unseen = Windows([listing.paths[row] for row in held_out], window, device, self._windows.spec)
             self.benchmark = Classification(everything, unseen.items(listing.labels[held_out]), listing.classes)

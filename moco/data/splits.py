@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from moco.config.schema import Data
-from moco.data.source import SPLIT_NAMES, training_rows
+from moco.data.holdout import SPLIT_NAMES, training_rows
 from moco.data.tables import SUFFIXES, Record
 from moco.errors import MocoError
 

@@ -28,13 +28,8 @@ class Evaluator:
     """All ranks call it and share the encoding. Rank 0 alone computes and returns the scores."""
 
     def __init__(self, config: Config, source: Source, device: torch.device, picture: bool = False) -> None:
-        self.config, self.settings, self.source, self.device, self.picture = (
-            config,
-            config.eval,
-            source,
-            device,
-            picture,
-        )
+        self.config, self.settings = config, config.eval
+        self.source, self.device, self.picture = source, device, picture
         self.state: dict[str, Any] = {}  # details of the last evaluation that are not numbers; JSON
         benchmark = source.benchmark
         if "zero_shot" in config.eval.metrics and isinstance(benchmark, Retrieval) and benchmark.class_names is None:

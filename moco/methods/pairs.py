@@ -1,9 +1,7 @@
-"""Each first view must pick its second out of the batch: SimCSE, multiple-negatives ranking, and CLIP."""
-
-import math
+"""Each first view must pick its second out of the batch: SimCSE and multiple-negatives ranking."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moco.config.schema import Config
 from moco.data.batches import Batch, Batches
@@ -36,22 +34,3 @@ class Pairs(Method):
         queries = self.encode(batch, 0)
         keys = torch.cat([gather(self.encode(batch, view)) for view in range(1, self.view_count)])
         return Outcome(*combine([pick_own(self, batch, queries, keys)], self.settings.loss_scale, queries, batch))
-
-
-class Clip(Method):
-    def __init__(self, config: Config, encoder: Encoder, batches: Batches) -> None:
-        super().__init__(config, encoder, batches)
-        self.log_scale = nn.Parameter(torch.tensor(-math.log(config.method.temperature), device=batches.device))
-
-    def forward(self, batch: Batch) -> Outcome:
-        images, texts, scale = self.encode(batch, 0), self.encode(batch, 1), self.log_scale.exp()
-        terms = [
-            pick_own(self, batch, images, gather(texts), scale),
-            pick_own(self, batch, texts, gather(images), scale),
-        ]
-        loss, metrics = combine(terms, self.settings.loss_scale / 2, images, batch)
-        return Outcome(loss, metrics | {"temperature": 1 / scale.detach()})
-
-    def after_step(self, batch: Batch, outcome: Outcome) -> None:
-        # Clamping in the forward pass instead would cut the gradient once past the bound.
-        self.log_scale.data.clamp_(0, math.log(100))

@@ -6,13 +6,13 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from moco.formats import read_json
 from moco.report.compare import Arm
 from moco.report.findings import findings
 from moco.report.plots import Plot, plots, tsne_plot
 from moco.report.results import Result
 from moco.report.tables import changes_table, summary_table
 from moco.sweep.plan import describe
-from moco.tracking.folder import read_json
 
 _NOTE = (
     "± is a 95% t interval over seeds. Differences are paired by seed and not corrected for the number of comparisons. "

@@ -10,7 +10,8 @@ from moco.config.parse import Settings
 from moco.config.schema import Config
 from moco.errors import MocoError
 from moco.files import write_text
-from moco.tracking.folder import MANIFEST, Row, RunFolder, read_json
+from moco.formats import read_json
+from moco.tracking.folder import MANIFEST, Row, RunFolder
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from moco.errors import MocoError
+from moco.files import exclusive
+from moco.formats import write_json
 from moco.sweep.grid import read_grid
 from moco.sweep.launch import run_trials, slot_environments, visible_gpus
 from moco.sweep.plan import Trial, plan
-from moco.tracking.folder import MANIFEST, RunFolder, exclusive, write_json
+from moco.tracking.folder import MANIFEST, RunFolder
 from moco.tracking.remote import Remote
 
 log = logging.getLogger("moco")

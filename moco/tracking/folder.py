@@ -1,12 +1,8 @@
-"""A run folder, and who may write to it."""
+"""The files of a run folder."""
 
-import fcntl
 import json
 import os
 import shutil
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,48 +14,10 @@ from moco.config.parse import validate
 from moco.config.schema import Config
 from moco.errors import MocoError
 from moco.files import write_text
+from moco.formats import read_json
 
-FORMAT = 1  # of run folders, checkpoints and exports
 MANIFEST = "sweep.json"
 Row = dict[str, Any]
-_LOCK_PATIENCE = 3.0  # seconds; a writer that was just told to stop may still be saving
-
-
-def check_format(content: dict[str, Any], path: Path) -> None:
-    version = content.get("format")
-    if not isinstance(version, int):
-        raise MocoError(f"{path} was not written by moco.")
-    if version > FORMAT:
-        raise MocoError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade moco.")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise MocoError(f"{path} is damaged: {error}") from error
-    check_format(content if isinstance(content, dict) else {}, path)
-    return content
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps({**content, "format": FORMAT}, indent=1) + "\n")
-
-
-@contextmanager
-def exclusive(folder: Path, patience: float = _LOCK_PATIENCE) -> Iterator[None]:
-    """Be the only writer. The system drops the lock when its holder dies, so it is never stale."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as file:
-        deadline = time.monotonic() + patience
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() > deadline:
-                raise MocoError(f"Another command is writing to {folder}. Wait for it, or choose another `out`.")
-            time.sleep(0.1)
-        yield
 
 
 class RunFolder:

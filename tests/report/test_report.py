@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from moco.cli import main
+from moco.formats import write_json
 from moco.report.compare import Estimate
-from moco.tracking.folder import MANIFEST, RunFolder, write_json
+from moco.tracking.folder import MANIFEST, RunFolder
 from tests.helpers import config, refused, run
 
 

@@ -10,11 +10,12 @@ import torch
 from filelock import FileLock
 
 from moco.config.schema import Config
+from moco.data.holdout import training_rows
 from moco.data.images.augment import Augmenter
 from moco.data.images.folder import open_folder
 from moco.data.images.source import ImageSource
 from moco.data.images.stores import Resident, image_spec
-from moco.data.source import Source, fingerprint, training_rows
+from moco.data.source import Source, fingerprint
 from moco.errors import MocoError
 from moco.files import cache_folder
 

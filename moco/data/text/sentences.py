@@ -34,11 +34,8 @@ class _Texts(Source):
             return Tokens(texts, config.model.backbone, config.data.max_tokens, device)
 
         self._columns = [tokens(texts) for texts in columns]
-        self.size, self.inputs, self.fingerprint = (
-            len(columns[0]),
-            [text_spec(config.data.max_tokens)],
-            fingerprint(columns),
-        )
+        self.size, self.inputs = len(columns[0]), [text_spec(config.data.max_tokens)]
+        self.fingerprint = fingerprint(columns)
         if any("score" in record for record in held_out):
             first, second = (tokens([record[column] for record in held_out]).items() for column in ("text", "second"))
             self.benchmark = Similarity(first, second, np.array([record.number("score") for record in held_out]))
