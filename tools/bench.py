@@ -1,7 +1,6 @@
 """Measure this product beside lightly, on a CPU or a GPU. See docs/performance.md."""
 
 import argparse
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
+from joblib import cpu_count
 
 from moco.device import choose_device, device_name
 from moco.errors import MocoError
@@ -30,7 +30,7 @@ def main() -> None:
     if set(options.cases) - set(CASES) or options.rounds < 1:
         parser.error(f"choose cases from {', '.join(CASES)}, and at least one round")
     pace = Pace(choose_device(options.device), options.rounds, options.seconds)
-    print(f"{device_name(pace.device)}, {os.cpu_count()} cores, torch {torch.__version__}.", end=" ")
+    print(f"{device_name(pace.device)}, {cpu_count()} cores, torch {torch.__version__}.", end=" ")
     print("Beside lightly." if baselines.HAS_LIGHTLY else "lightly is not installed, so a textbook loop stands in.")
     print(f"Ratios are the median (and range) of {pace.rounds} alternating rounds.\n\n| Work | Result |\n| --- | --- |")
     with tempfile.TemporaryDirectory() as scratch:

@@ -11,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+from joblib import cpu_count
+
 from moco.config.parse import FIELDS, settings_of
 from moco.errors import Stopped
 from moco.files import write_text
@@ -33,8 +35,8 @@ def visible_gpus() -> list[str]:
 
 
 def slot_environments(jobs: int, processes: int, gpus: list[str]) -> list[dict[str, str]]:
-    """What sets each side-by-side trial apart: its GPUs, and its share of the cores."""
-    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // (jobs * processes)))}
+    """What sets each side-by-side trial apart: its GPUs, and its share of the cores that this job may use."""
+    threads = {"OMP_NUM_THREADS": str(max(1, cpu_count() // (jobs * processes)))}
     if jobs == 1:
         return [{}]
     shares = [[gpus[(slot * processes + i) % len(gpus)] for i in range(processes) if gpus] for slot in range(jobs)]

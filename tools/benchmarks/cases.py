@@ -1,6 +1,5 @@
 """Each benchmark yields lines of a table. Image contents do not affect speed, so folders are made up on the spot."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from joblib import cpu_count
 from PIL import Image
 
 from moco.build import build_source
@@ -42,7 +42,7 @@ def _images(folder: Path, count: int, size: tuple[int, int]) -> Path:
 
 def step(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     on_gpu = pace.device.type == "cuda"
-    worker_counts = [min(16, os.cpu_count() or 1)] if on_gpu else sorted({0, 1, min(8, os.cpu_count() or 1)})
+    worker_counts = [min(16, cpu_count())] if on_gpu else sorted({0, 1, min(8, cpu_count())})
     variants = {"float32": ["train.precision=fp32"], "default precision": [], "compiled": ["train.compile=true"]}
     for count in QUEUES[:2]:
         words = ["recipe=fashion", f"queue.size={count}", *extra]

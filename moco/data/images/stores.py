@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from joblib import cpu_count
 from torch import Tensor
 
 from moco.config.schema import Data
@@ -33,7 +34,7 @@ def image_spec(data: Data, channels: int, size: int, moments: tuple[list[float],
 @cache
 def workers(count: int | None) -> ThreadPoolExecutor:
     """Threads suffice, since Pillow decodes and resizes outside the interpreter lock."""
-    share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return ThreadPoolExecutor(count or max(1, min(16, share)), "decode")
 
 
