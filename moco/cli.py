@@ -14,7 +14,7 @@ from moco.errors import MocoError, Stopped, suggestion
 
 USAGE = {
     "train": "[RECIPE | FILE.yaml] [key=value ...]\n      Train, or continue. With no recipe: the digits demo.",
-    "sweep": "(RECIPE key=a,b,c | SWEEP.yaml) [key=value ...]\n      Train every combination, and compare."
+    "sweep": "(RECIPE key=a,b,c | SWEEP.yaml | STUDY) [key=value ...]\n      Train every combination, and compare."
     "\n      --dry-run lists the trials; --reuse copies finished ones from sweeps beside this one; --jobs=N runs N at"
     "\n      once; --nproc=N gives each N processes; --trial=I runs one alone.",
     "report": "RUN_OR_SWEEP\n      Print the results, and write report.html there.",
@@ -26,7 +26,8 @@ USAGE = {
 
 def _usage(*commands: str) -> str:
     lines = "\n".join(f"  moco {command} {USAGE[command]}" for command in commands or USAGE)
-    return f"Usage:\n{lines}\n\nRecipes: {', '.join(recipes.names())}\nSettings: docs/settings.md"
+    shipped = f"Recipes: {', '.join(recipes.names())}\nStudies, for sweep: {', '.join(recipes.names(recipes.STUDIES))}"
+    return f"Usage:\n{lines}\n\n{shipped}\nSettings: docs/settings.md"
 
 
 def _split(words: Sequence[str]) -> tuple[str | None, Sequence[str]]:

@@ -11,6 +11,7 @@ from moco.errors import MocoError, suggestion
 
 _PACKAGE = Path(__file__).parent.parent
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+STUDIES = FOLDER / "sweeps"
 DEMO = "digits"
 
 
@@ -18,13 +19,14 @@ def names(folder: Path = FOLDER) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
-def find(recipe: str, beside: Path = Path()) -> Path:
-    if recipe.lower() in names():
-        return FOLDER / f"{recipe.lower()}.yaml"
+def find(recipe: str, beside: Path = Path(), studies: bool = False) -> Path:
+    shipped = {name: folder for folder in (FOLDER, *[STUDIES] * studies) for name in names(folder)}
+    if (name := recipe.lower()) in shipped:
+        return shipped[name] / f"{name}.yaml"
     if (beside / recipe).is_file():
         return beside / recipe
     raise MocoError(
-        f"{recipe} is neither a recipe nor a file.{suggestion(recipe, names())} Recipes: {', '.join(names())}."
+        f"{recipe} is neither a recipe nor a file.{suggestion(recipe, shipped)} Recipes: {', '.join(shipped)}."
     )
 
 

@@ -12,7 +12,6 @@ from moco.errors import MocoError
 
 Grid = dict[str, list[Any]]
 MAX_TRIALS = 10_000
-SHIPPED = recipes.FOLDER / "sweeps"
 
 
 def _values(key: str, spec: Any, path: Path) -> list[tuple[str, list[Any]]]:
@@ -50,7 +49,7 @@ def read_grid(first: str | None, words: Sequence[str]) -> tuple[str, Grid]:
     for key, values in given.items():
         if len(values) > 1 and not all(value.strip() for value in values):
             raise MocoError(f"{key} has an empty value. Write its values with commas and no spaces.")
-    path = SHIPPED / f"{first}.yaml" if first in recipes.names(SHIPPED) else recipes.find(first or recipes.DEMO)
+    path = recipes.find(first or recipes.DEMO, studies=True)
     content = read_yaml(path)
     if "parameters" in content:
         grid = _from_file(path, content) | given

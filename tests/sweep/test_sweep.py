@@ -1,4 +1,5 @@
 import csv
+import os
 import sys
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -7,7 +8,7 @@ import pytest
 
 from moco.cli import main
 from moco.config import recipes
-from moco.sweep.grid import SHIPPED, read_grid
+from moco.sweep.grid import read_grid
 from moco.sweep.launch import slot_environments
 from moco.sweep.plan import plan
 from moco.tracking.folder import RunFolder
@@ -74,6 +75,7 @@ def test_a_dry_run_lists_the_trials_and_writes_nothing(capsys):
         ("seed=0,1 --trial=2", "0 to 1"),
         ("seed=0,", "empty value"),
         ("out=a,b", "one value"),
+        ("queue_sise", "Did you mean queue_size?"),
     ],
 )
 def test_every_trial_is_checked_before_the_first_starts(capsys, text, message):
@@ -96,7 +98,7 @@ def test_the_folder_stays_when_values_are_added_and_any_setting_can_be_swept():
     assert len(planned("digits", "train.log_every=1,2", "seed=1,1")[1]) == 2
 
 
-@pytest.mark.parametrize("name", recipes.names(SHIPPED))
+@pytest.mark.parametrize("name", recipes.names(recipes.STUDIES))
 def test_every_shipped_study_is_valid(name):
     _, trials = planned(name, "data.root=.")
     assert {trial.config.seed for trial in trials} == {0, 1, 2}
@@ -104,3 +106,9 @@ def test_every_shipped_study_is_valid(name):
 
 def test_side_by_side_trials_get_their_own_gpus():
     assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slot_environments(2, 2, list("4567"))] == ["4,5", "6,7"]
+
+
+def test_side_by_side_trials_share_only_the_cores_that_the_job_was_given(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5})
+    assert slot_environments(2, 1, []) == [{"OMP_NUM_THREADS": "1"}] * 2
