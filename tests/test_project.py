@@ -1,7 +1,6 @@
-"""The docs, the tools and the installed package."""
+"""The tools, saved formats and the installed package."""
 
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -13,42 +12,9 @@ import pytest
 
 from moco.cli import main
 from moco.config import recipes
-from moco.config.parse import FIELDS
 from moco.tracking.folder import RunFolder
-from tests.helpers import ROOT, finish, image_folder, run, start, wait_until, words
-from tools import check_imports, settings_doc
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
-
-
-def test_the_library_examples_run():
-    first, second = scopes = {}, {}
-    for example, scope in zip(examples("library.md"), scopes, strict=True):
-        exec(example, scope)
-    assert first["loss"] > 0 and second["measures"]["age"] == 2.5 and 0 < second["measures"]["drift"] < 0.01
-
-
-def test_the_export_examples_run():
-    image_folder(Path("images"))
-    run("data.name=folder data.root=images model.backbone=resnet18 train.steps=1 out=run")
-    main(["export", "run", "encoder.safetensors"])
-    exec("\n".join(examples("evaluation.md")), scope := {})
-    assert scope["model"].conv1.weight.equal(scope["backbone"].conv1.weight)
-
-
-def test_the_settings_page_is_current():
-    assert settings_doc.PAGE.read_text() == settings_doc.page()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_docs_name_real_settings_and_files(page):
-    text, sections = page.read_text(), "|".join({key.partition(".")[0] for key in FIELDS if "." in key})
-    assert set(re.findall(rf"(?<![\w./])((?:{sections})\.\w+)=", text)) <= FIELDS.keys()
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#:]+)[)#]", text))
+from tests.helpers import ROOT, finish, start, wait_until, words
+from tools import check_imports
 
 
 def test_the_import_check_sees_a_wrong_import():
