@@ -1,0 +1,16 @@
+# Does transport still match momentum when each gets the same time? The steps are 702 (3 epochs) scaled by throughput
+# on two CPU cores: 1,432, 1,136 and 1,396 samples a second. docs/studies.md says how to measure it on other hardware.
+method: grid
+metric: {name: knn, goal: maximize}
+command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]
+parameters:
+  recipe: {value: fashion}
+  train.epochs: {value: 3}
+  eval.during: {value: 0}
+  queue.size: {value: 16384}
+  variant:
+    values:
+      - method.momentum=0.99
+      - method.momentum=0 refresh.policy=transport train.steps=557
+      - method.momentum=0 refresh.policy=transport refresh.budget=32 train.steps=684
+  seed: {values: [0, 1, 2]}
