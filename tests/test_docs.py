@@ -56,7 +56,7 @@ def test_the_examples_of_new_parts_train(monkeypatch):
 
 def commands():
     """Each `moco train` or `moco sweep` that is given whole, in a block or inline."""
-    text = "\n".join(page.read_text() for page in PAGES)
+    text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", "")
     found = {
         shlex.join(shlex.split(line, comments=True)) for line in re.findall(r"moco ((?:train|sweep) [^`'\n]+)", text)
     }
