@@ -19,8 +19,8 @@ def names(folder: Path = FOLDER) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
-def find(recipe: str, beside: Path = Path(), studies: bool = False) -> Path:
-    shipped = {name: folder for folder in (FOLDER, *[STUDIES] * studies) for name in names(folder)}
+def find(recipe: str, beside: Path = Path(), folders: tuple[Path, ...] = (FOLDER,)) -> Path:
+    shipped = {name: folder for folder in folders for name in names(folder)}
     if (name := recipe.lower()) in shipped:
         return shipped[name] / f"{name}.yaml"
     if (beside / recipe).is_file():

@@ -34,12 +34,14 @@ def _change_row(change: Change, metric: str) -> list[str]:
     before, after = change.before, change.after
     gap = difference(after, before, metric)
     moved = [f"{name} {_rounded(old)} → {_rounded(new)}" for name, (old, new) in change.side_effects().items()]
+    if before.uses_labels != after.uses_labels:
+        moved.append("use of labels")
     return [
         f"{describe({change.key: before.values[change.key]})} → {after.values[change.key]}",
         describe(before.without(change.key)),
         "+" * (gap.mean > 0) + str(gap),
         "identical runs" if change.is_idle(metric) else gap.verdict,
-        ", ".join(moved + ["use of labels"] * (before.uses_labels != after.uses_labels)),
+        ", ".join(moved),
     ]
 
 

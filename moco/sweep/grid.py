@@ -49,7 +49,7 @@ def read_grid(first: str | None, words: Sequence[str]) -> tuple[str, Grid]:
     for key, values in given.items():
         if len(values) > 1 and not all(value.strip() for value in values):
             raise MocoError(f"{key} has an empty value. Write its values with commas and no spaces.")
-    path = recipes.find(first or recipes.DEMO, studies=True)
+    path = recipes.find(first or recipes.DEMO, folders=(recipes.FOLDER, recipes.STUDIES))
     content = read_yaml(path)
     if "parameters" in content:
         grid = _from_file(path, content) | given
