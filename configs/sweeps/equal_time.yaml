@@ -1,5 +1,5 @@
 # Does transport still match momentum when each gets the same time? The steps are 702 (3 epochs) scaled by throughput
-# on two CPU cores: 1,432, 1,136 and 1,396 samples a second. docs/studies.md says how to measure it on other hardware.
+# on two CPU cores. docs/studies.md has the figures, and says how to measure it on other hardware.
 method: grid
 metric: {name: knn, goal: maximize}
 command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]
