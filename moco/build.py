@@ -113,7 +113,7 @@ def build_method(config: Config, encoder: Encoder, batches: Batches) -> Method:
         in_batch = config.method.name in ("supcon", "cpl") and not config.stores_features
         kind = TwoViews if in_batch else METHODS[config.method.name]
     method = kind(config, encoder, batches)
-    if config.train.compile:
+    if config.train.compile is True:
         for copy in (module for module in method.modules() if isinstance(module, Encoder)):
             if batches.source.inputs[0]["kind"] == "image":
                 copy.tower(0).compile(dynamic=False)
@@ -122,7 +122,7 @@ def build_method(config: Config, encoder: Encoder, batches: Batches) -> Method:
 
 def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[str, Any] | None = None) -> Trainer:
     """`config` must have its precision resolved."""
-    source, train = build_source(config, device), config.train
+    source, train = build_source(config, device, like=saved["inputs"][0] if saved else None), config.train
     if (config.uses_labels or config.continual.tasks) and source.labels is None:
         raise MocoError(f"{label_user(config)} needs labels, and {config.data.root} has none (see docs/data.md).")
     if source.size < train.batch_size:

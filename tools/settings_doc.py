@@ -27,6 +27,8 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 def _allowed(schema: dict[str, Any]) -> Iterator[str]:
     for inner in (*schema.get("anyOf", ()), *filter(None, [schema.get("items")])):
         yield from _allowed(inner)
+    if "const" in schema:  # `auto` beside a boolean
+        yield from (f"`{value}`" for value in (schema["const"], "true", "false"))
     yield from (f"`{value}`" for value in schema.get("enum", ()))
     yield from (f"{sign} {schema[name]:,}" for name, sign in _BOUNDS.items() if schema.get(name, 2**31) < 2**31)
 

@@ -6,7 +6,9 @@ import json
 from moco.config.parse import FIELDS, Settings, settings_of
 from moco.config.schema import Config
 
-_INCIDENTAL = ("out", "data.workers", "train.device", "train.compile", "train.log_every", "train.checkpoint_every")
+_INCIDENTAL = (
+    "out", "data.workers", "train.device", "train.graph", "train.compile", "train.log_every", "train.checkpoint_every",
+)  # fmt: skip
 
 
 def short_hash(value: object) -> str:

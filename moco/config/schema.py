@@ -157,7 +157,7 @@ class Method(Section):
     temperature: Positive = 0.2
     """Divides similarities. `clip` starts from it and learns it; `conpl` has none."""
     momentum: Share = 0.99
-    """Share of the key encoder kept at each step. 0 uses the query encoder itself; 1 freezes it."""
+    """Share of the key encoder kept at each step. 0: there is none, and the query encoder makes keys. 1 freezes it."""
     symmetric: bool = False
     """Add the loss with the views swapped, and enqueue the keys of both."""
     similarity: Literal["cosine", "dot"] = "cosine"
@@ -256,8 +256,10 @@ class Train(Section):
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """For the encoders. `auto`: bf16 where the hardware has it, fp16 on older GPUs, else fp32."""
-    compile: bool = False
-    """Run image encoders and augmentation through `torch.compile`."""
+    graph: Literal["auto"] | bool = "auto"
+    """Replay the step as a CUDA graph. `auto`: where that is possible. `true`: refuse where it is not."""
+    compile: Literal["auto"] | bool = "auto"
+    """Run image encoders and augmentation through `torch.compile`. `auto`: on a GPU, where that repays its time."""
     log_every: Count = 10
     """Steps between metric rows."""
     checkpoint_every: Count = 500
@@ -320,6 +322,10 @@ class Config(Section):
     @property
     def stores_features(self) -> bool:
         return self.method.name in ("moco", "supcon", "cpl", "conpl") and self.negatives.strategy != "batch"
+
+    @property
+    def labelled_in_batch(self) -> bool:
+        return self.method.name in ("supcon", "cpl") and not self.stores_features
 
     @property
     def uses_labels(self) -> bool:

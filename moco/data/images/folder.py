@@ -65,7 +65,7 @@ def hold_images(
             sizes.append(image.size)
     side = int(np.median([min(size) for size in sizes]))
     spec = like or image_spec(data, 3, min(224, max(8, side)), moments)
-    augmenter = Augmenter(config.augment, spec, device, config.train.compile)
+    augmenter = Augmenter(config.augment, spec, device, config.train.compile is True)
     small = max(side, spec["size"]) <= SMALL and len(paths) * spec["channels"] * side**2 <= _RESIDENT_BYTES
     if data.stream is False or (data.stream is None and small):
         pixels = _load_alike(paths, spec["channels"], side) if set(sizes) == {(side, side)} else None
