@@ -65,6 +65,9 @@ class Source(ABC):
     view_count = 2  # a third view is the sample's own hard negative
     needs_dropout = False  # both views are the same input
     labels: np.ndarray | None = None
+    # (size, views), int64 from 0: equal numbers mark equal content. One column serves where the views are of one thing.
+    # None: no content repeats.
+    content: np.ndarray | None = None
     descriptions: Items | None = None  # labelled texts that say what the classes mean
     benchmark: Benchmark | None = None  # only where there is held-out data with real answers
 
