@@ -13,9 +13,16 @@ import torch
 from torch import Tensor
 
 from moco.errors import MocoError
+from moco.private import cpu_has_bf16
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+# Device types that take the code written for GPUs: few, large operations, and no value read back. That code is right
+# on a CPU too, only slower, so tests and benchmarks add "cpu".
+GPU_PATH = {"cuda"}
+
+
+def on_gpu_path(device: torch.device) -> bool:
+    return device.type in GPU_PATH
 
 
 def choose_device(setting: str, local_rank: int = 0) -> torch.device:
@@ -37,7 +44,7 @@ def choose_precision(setting: str, device: torch.device) -> str:
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    return "bf16" if cpu_has_bf16() else "fp32"
 
 
 def tune_process(device: torch.device, precision: str) -> None:
@@ -59,13 +66,6 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def dot_rows(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right.T without gradient. On AMD processors oneDNN does it twice as fast as torch's BLAS."""
-    if _ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel() and right.numel():
-        return torch.ops.mkldnn._linear_pointwise(left.detach(), right.detach(), None, "none", [], "")
-    return left.detach() @ right.detach().T
 
 
 def device_name(device: torch.device) -> str:

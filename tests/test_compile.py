@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moco.data.images.augment import Augmenter
-from tests.data.test_augment import EVERYTHING, SEEDS, SPEC
+from tests.data.test_augment import EVERYTHING, SEEDS, SPEC, augmented
 from tests.helpers import CPU, take_steps, trainer
 
 traced = partial(torch.compile, backend="aot_eager", fullgraph=True)
@@ -22,6 +22,6 @@ def test_a_compiled_encoder_trains_alike(monkeypatch):
 
 def test_compiled_augmentation_gives_the_same_views():
     augmenter, images = Augmenter(EVERYTHING, SPEC, CPU), torch.randint(256, (24, 3, 20, 20), dtype=torch.uint8)
-    expected = augmenter(images, SEEDS, 1)
-    augmenter._apply = traced(augmenter._apply)
-    torch.testing.assert_close(augmenter(images, SEEDS, 1), expected, atol=1e-4, rtol=0)
+    expected = augmented(augmenter, images, SEEDS)
+    augmenter.apply = traced(augmenter.apply)
+    torch.testing.assert_close(augmented(augmenter, images, SEEDS), expected, atol=1e-4, rtol=0)

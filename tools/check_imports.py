@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 LAYERS = [
-    "errors files formats signals device pretrained",
+    "errors files formats signals private device pretrained",
     "config distributed",
     "losses models memory data",
     "checkpoint weights tracking",

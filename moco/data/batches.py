@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ class Batches:
         ids, mine = self.order.ids(step), my_share(self.size)
         labels = np.full_like(ids, -1) if self.source.labels is None else self.source.labels[ids]
         seeds = [self.seeds(step, view) for view in range(view_count)]
-        views = self.source.request(ids[mine], {view: row[mine] for view, row in enumerate(seeds)})
+        views = partial(self.source.views, ids[mine], {view: row[mine] for view, row in enumerate(seeds)})
         return lambda: Batch(
             step, ids, labels, seeds, Tags(*upload(np.stack([ids, labels]), self.device)), mine, views()
         )

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 Seeds = Mapping[int, np.ndarray]  # for each wanted view, one seed a sample
+Draws = dict[str, Any]  # arrays with a row for each sample: NumPy's on the host, tensors in the step
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Source(ABC):
     inputs: list[dict[str, Any]]  # a description of the input of each tower
     fingerprint: str  # changes when the training samples do
     view_count = 2  # a third view is the sample's own hard negative
+    resident = False  # `make` needs its draws alone, so nothing is requested
     needs_dropout = False  # both views are the same input
     labels: np.ndarray | None = None
     # (size, views), int64 from 0: equal numbers mark equal content. One column serves where the views are of one thing.
@@ -76,8 +78,16 @@ class Source(ABC):
         """The wanted views of these samples, on the device. Each row is a pure function of its id and seed."""
 
     def request(self, ids: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
-        """Like `views`, but a source that reads from disk may start now and deliver later."""
+        """What `make` starts from, for each view. A source that reads from disk may start now and deliver later."""
         return partial(self.views, ids, seeds)
+
+    def draw(self, ids: np.ndarray, seeds: np.ndarray, view: int) -> Draws:
+        """What the host decides for `make`."""
+        return {}
+
+    def make(self, fetched: Any, draws: Draws, view: int) -> Tensor:
+        """The part of a view's making that runs inside the step, where it can be compiled and captured."""
+        return fetched
 
 
 def fingerprint(*parts: Any) -> str:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.device import dot_rows
 from moco.evaluation.features import blocks
 from moco.losses.logits import unit
+from moco.private import dot_rows
 
 _KEPT_ELEMENTS = 1 << 22
 _SIMILARITIES = 1 << 23

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.device import dot_rows
+from moco.private import dot_rows
 
 Keep = Callable[[Tensor, slice], Tensor]  # (similarities of some queries, their rows) -> which negatives count
 _CPU_TILE_ELEMENTS = 1 << 19

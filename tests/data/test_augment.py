@@ -22,6 +22,10 @@ def images():
     return torch.rand(24, 3, 20, 26, generator=torch.Generator().manual_seed(0))
 
 
+def augmented(augmenter, images, seeds):
+    return augmenter.apply(images, torch.from_numpy(augmenter.draw(seeds, 1, images.shape[2:])), 1)
+
+
 def apply(steps, images):
     for operation, values in steps:
         images = operation(images, torch.tensor(values, dtype=torch.float32))
@@ -89,7 +93,7 @@ def test_an_operation_that_is_not_drawn_changes_nothing(images):
 def test_identical_images_get_different_views_that_depend_on_their_seed_alone(images):
     same = (images[:1] * 255).byte().expand(24, -1, -1, -1)
     augmenter = Augmenter(EVERYTHING, SPEC, torch.device("cpu"))
-    views = augmenter(same, SEEDS, 1)
+    views = augmented(augmenter, same, SEEDS)
     assert views.is_contiguous(memory_format=torch.channels_last)
     assert not any(torch.allclose(a, b) for a, b in itertools.combinations(views, 2))
-    torch.testing.assert_close(augmenter(same[5:9], SEEDS[5:9], 1), views[5:9])
+    torch.testing.assert_close(augmented(augmenter, same[5:9], SEEDS[5:9]), views[5:9])

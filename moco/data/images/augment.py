@@ -1,6 +1,7 @@
 """Draws each sample's augmentation on the host and applies it to the batch on the device."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from moco.config.schema import Augment
 from moco.data.draws import hashed, uniform
 from moco.data.images import ops
-from moco.device import upload
+from moco.device import on_gpu_path
 
 Steps = list[tuple[Any, np.ndarray]]  # operations in order, each with a parameter row for every sample
 ASPECT = 4 / 3
@@ -75,40 +76,43 @@ def _jitter(draws: np.ndarray, augment: Augment, channels: int) -> Steps:
 
 
 class Augmenter:
-    """Turns uint8 images into normalised, channels-last views."""
+    """Turns uint8 images into normalised, channels-last views: `draw` on the host, then `apply` on the device."""
 
-    def __init__(self, augment: Augment, spec: dict[str, Any], device: torch.device, compiled: bool = False) -> None:
+    def __init__(self, augment: Augment, spec: dict[str, Any], device: torch.device) -> None:
         self.augment, self.size, self.channels, self.device = augment, spec["size"], spec["channels"], device
         mean, std = (torch.tensor(spec[name], device=device)[:, None, None] for name in ("mean", "std"))
         self._scale, self._offset = 1 / std, -mean / std
-        if compiled and device.type == "cuda":  # there the cost is the number of kernels; a CPU gains little
-            self._apply = torch.compile(self._apply, dynamic=False)  # type: ignore[method-assign]
+        one = [draw_colours(hashed(0), augment, view, self.channels, self.size) for view in (0, 1)]
+        self._operations = [[operation for operation, _ in steps] for steps in one]
+        self._widths = [[values.size for _, values in steps] for steps in one]
 
-    def _apply(self, images: Tensor, boxes: Tensor | None, operations: list[Any], parameters: list[Tensor]) -> Tensor:
+    def draw(self, seeds: np.ndarray, view: int, shape: Sequence[int] | None = None) -> np.ndarray:
+        """A row of parameters for each seed. With the images' (height, width), it ends in a crop's."""
+        columns = [values for _, values in draw_colours(seeds, self.augment, view, self.channels, self.size)]
+        boxes = draw_boxes(seeds, shape[0], shape[1], self.augment) if shape else np.empty((len(seeds), 0))
+        return np.column_stack([*columns, boxes]).astype(np.float32)
+
+    def _transform(self, images: Tensor, table: Tensor, view: int) -> Tensor:
+        widths = self._widths[view]
+        *parameters, boxes = table.split([*widths, table.shape[1] - sum(widths)], 1)
         views = images.float().div_(255)
-        if boxes is not None:
+        if boxes.shape[1]:
             views = ops.resized_crop(views, boxes, boxes[:, 4], self.size)
-        for operation, values in zip(operations, parameters):
+        for operation, values in zip(self._operations[view], parameters):
             views = operation(views, values)
         return self._normalise(views)
 
     def _normalise(self, views: Tensor) -> Tensor:
         return views.mul_(self._scale).add_(self._offset)
 
-    def __call__(self, images: Tensor, seeds: np.ndarray, view: int, cropped: bool = False) -> Tensor:
-        steps = draw_colours(seeds, self.augment, view, self.channels, self.size)
-        operations = [operation for operation, _ in steps]
-        tables = [values.astype(np.float32) for _, values in steps]
-        if not cropped:
-            tables.append(draw_boxes(seeds, images.shape[2], images.shape[3], self.augment))
-        tensors = [upload(table, self.device) for table in tables]
+    def apply(self, images: Tensor, table: Tensor, view: int) -> Tensor:
         shape = (self.channels, self.size, self.size)
         views = torch.empty(len(images), *shape, device=self.device, memory_format=torch.channels_last)
-        each = max(1, _CPU_CHUNK // math.prod(shape)) if images.is_cpu else len(images)
-        for start in range(0, len(images), each):
-            rows = slice(start, start + each)
-            parts = [tensor[rows] for tensor in tensors]
-            views[rows] = self._apply(images[rows], None if cropped else parts.pop(), operations, parts)
+        if on_gpu_path(self.device):
+            return views.copy_(self._transform(images, table, view))
+        each = max(1, _CPU_CHUNK // math.prod(shape))
+        for part, some, rows in zip(views.split(each), images.split(each), table.split(each)):
+            part.copy_(self._transform(some, rows, view))
         return views
 
     def plain(self, images: Tensor) -> Tensor:

@@ -6,15 +6,15 @@ from torch import Tensor
 
 
 def _each(values: Tensor) -> Tensor:
-    return values[:, None, None, None]
+    return values.view(-1, 1, 1, 1)
 
 
 def _resampling(start: Tensor, length: Tensor, source: int, size: int, flip: Tensor | None = None) -> Tensor:
     """(N, size, source) weights of a triangle filter over [start, start + length), widened when shrinking."""
-    start, length = start[:, None, None], length[:, None, None]
+    start, length = start.view(-1, 1, 1), length.view(-1, 1, 1)
     outputs = torch.arange(size, device=start.device)[:, None] + 0.5
     if flip is not None:
-        outputs = torch.where(flip[:, None, None] > 0, size - outputs, outputs)
+        outputs = torch.where(flip.view(-1, 1, 1) > 0, size - outputs, outputs)
     pixels = torch.arange(source, device=start.device) + 0.5 - start  # centres, from the edge of the box
     pixels = pixels.masked_fill((pixels < 0) | (pixels > length), 1e9)
     scale = length / size
@@ -26,8 +26,8 @@ def _resampling(start: Tensor, length: Tensor, source: int, size: int, flip: Ten
 def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tensor:
     """Antialiased bilinear crops of `boxes` (top, left, height, width), as two matrix products."""
     count, channels, height, width = images.shape
-    rows = _resampling(boxes[:, 0], boxes[:, 2], height, size)
-    columns = _resampling(boxes[:, 1], boxes[:, 3], width, size, flip)
+    top, left, tall, wide, *_ = boxes.unbind(1)
+    rows, columns = _resampling(top, tall, height, size), _resampling(left, wide, width, size, flip)
     narrowed = torch.bmm(images.reshape(count, channels * height, width), columns.mT)
     return rows[:, None] @ narrowed.view(count, channels, height, size)
 
@@ -45,7 +45,7 @@ def blend(images: Tensor, weights: Tensor) -> Tensor:
     Brightness f is (f, 0, 0), saturation (f, 1 − f, 0), contrast (f, 0, 1 − f) and grey (0, 1, 0).
     """
     grey = luminance(images)
-    own, greyed, flat = map(_each, weights.unbind(1))
+    own, greyed, flat = weights.view(-1, 3, 1, 1).split(1, 1)
     offset = flat * grey.mean((1, 2, 3), keepdim=True)
     return (images * own).add_((grey * greyed).add_(offset)).clamp_(0, 1)
 
@@ -68,7 +68,7 @@ def blur(images: Tensor, kernels: Tensor) -> Tensor:
     height, width = images.shape[2:]
     taps = kernels.shape[1]
     padded = F.pad(images, (taps // 2,) * 4, mode="reflect")
-    weights = [_each(column) for column in kernels.unbind(1)]
+    weights = kernels.view(-1, taps, 1, 1).split(1, 1)
     across = padded[..., :width] * weights[0]
     for tap in range(1, taps):
         across.addcmul_(padded[..., tap : tap + width], weights[tap])

@@ -108,5 +108,5 @@ def open_public(config: Config, device: torch.device, like: dict[str, Any] | Non
     labels = labels.astype(np.int64)
     train, validation = training_rows(count, labels[:count], data)
     held_out = np.arange(count, len(pixels)) if validation is None else validation
-    images = Resident(pixels, Augmenter(config.augment, spec, device, config.train.compile is True))
+    images = Resident(pixels, Augmenter(config.augment, spec, device))
     return ImageSource(images, spec, train, held_out, labels, classes, fingerprint(labels[train]))

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from moco.data.images.stores import Images
-from moco.data.source import Classification, Items, Seeds, Source
+from moco.data.source import Classification, Draws, Items, Seeds, Source
 
 
 class ImageSource(Source):
@@ -25,14 +25,21 @@ class ImageSource(Source):
     ) -> None:
         self.images, self.rows = images, train
         self.size, self.inputs, self.fingerprint = len(train), [spec], fingerprint
+        self.resident = images.resident
         if labels is not None:
             self.labels = labels[train]
             if held_out is not None:
                 everything = Items(len(labels), images.plain, labels=labels)
                 self.benchmark = Classification(everything.take(train), everything.take(held_out), classes)
 
-    def request(self, ids: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
-        return self.images.request(self.rows[ids], seeds)
-
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
-        return self.request(ids, seeds)()
+        return self.images.request(self.rows[ids], seeds)()
+
+    def request(self, ids: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
+        return self.images.fetch(self.rows[ids], seeds)
+
+    def draw(self, ids: np.ndarray, seeds: np.ndarray, view: int) -> Draws:
+        return self.images.draw(self.rows[ids], seeds, view)
+
+    def make(self, fetched: Any, draws: Draws, view: int) -> Tensor:
+        return self.images.make(fetched, draws, view)

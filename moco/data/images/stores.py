@@ -1,10 +1,11 @@
 """The two ways to hold images: on the device as uint8, or on disk."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from moco.config.schema import Data
 from moco.data.images import decode
 from moco.data.images.augment import Augmenter
-from moco.data.source import Seeds
+from moco.data.source import Draws, Seeds
 from moco.device import upload
 from moco.errors import MocoError
 
@@ -38,27 +39,56 @@ def workers(count: int | None) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count or max(1, min(16, share)), "decode")
 
 
-class Images(Protocol):
-    def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]: ...
+class Images(ABC):
+    """`fetch`, `draw` and `make` are a `Source`'s `request`, `draw` and `make`, by row."""
 
-    def plain(self, rows: np.ndarray) -> Tensor: ...
+    augmenter: Augmenter
+    resident = False
+
+    @abstractmethod
+    def fetch(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Any]]: ...
+
+    @abstractmethod
+    def draw(self, rows: np.ndarray, seeds: np.ndarray, view: int) -> Draws: ...
+
+    @abstractmethod
+    def make(self, fetched: Any, draws: Draws, view: int) -> Tensor: ...
+
+    @abstractmethod
+    def plain(self, rows: np.ndarray) -> Tensor:
+        """Without augmentation, for evaluation."""
+
+    def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
+        """Finished views."""
+        fetching = self.fetch(rows, seeds)
+
+        def finish(fetched: Any, view: int) -> Tensor:
+            draws = self.draw(rows, seeds[view], view)
+            return self.make(fetched, {name: upload(draws[name], self.augmenter.device) for name in draws}, view)
+
+        return lambda: list(map(finish, fetching(), seeds))
 
 
-class Resident:
+class Resident(Images):
+    resident = True
+
     def __init__(self, pixels: np.ndarray, augmenter: Augmenter) -> None:
         self.pixels, self.augmenter = torch.from_numpy(pixels).to(augmenter.device), augmenter
 
-    def _take(self, rows: np.ndarray) -> Tensor:
-        return self.pixels.index_select(0, upload(rows, self.pixels.device))
+    def fetch(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[None]]:
+        return lambda: [None] * len(seeds)
 
-    def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
-        return lambda: [self.augmenter(self._take(rows), row, view) for view, row in seeds.items()]
+    def draw(self, rows: np.ndarray, seeds: np.ndarray, view: int) -> Draws:
+        return {"rows": rows, "table": self.augmenter.draw(seeds, view, self.pixels.shape[2:])}
+
+    def make(self, fetched: None, draws: Draws, view: int) -> Tensor:
+        return self.augmenter.apply(self.pixels.index_select(0, draws["rows"]), draws["table"], view)
 
     def plain(self, rows: np.ndarray) -> Tensor:
-        return self.augmenter.plain(self._take(rows))
+        return self.augmenter.plain(self.pixels.index_select(0, upload(rows, self.pixels.device)))
 
 
-class Streamed:
+class Streamed(Images):
     """Workers decode and crop; colour operations follow on the device."""
 
     def __init__(self, paths: Sequence[str], augmenter: Augmenter, centre: float, threads: int | None) -> None:
@@ -68,7 +98,7 @@ class Streamed:
         size, pinned = self.augmenter.size, self.augmenter.device.type == "cuda"
         return torch.empty(*leading, self.augmenter.channels, size, size, dtype=torch.uint8, pin_memory=pinned)
 
-    def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
+    def fetch(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         augmenter, crops = self.augmenter, self._buffer(len(seeds), len(rows))
         target = crops.numpy()
 
@@ -84,10 +114,15 @@ class Streamed:
 
         def deliver() -> list[Tensor]:
             list(loading)
-            on_device = upload(crops, augmenter.device)
-            return [augmenter(images, row, view, cropped=True) for images, (view, row) in zip(on_device, seeds.items())]
+            return list(upload(crops, augmenter.device))
 
         return deliver
+
+    def draw(self, rows: np.ndarray, seeds: np.ndarray, view: int) -> Draws:
+        return {"table": self.augmenter.draw(seeds, view)}
+
+    def make(self, fetched: Tensor, draws: Draws, view: int) -> Tensor:
+        return self.augmenter.apply(fetched, draws["table"], view)
 
     def plain(self, rows: np.ndarray) -> Tensor:
         augmenter, crops = self.augmenter, self._buffer(len(rows))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Config
-from moco.data.images.folder import hold_images
+from moco.data.images.hold import hold_images
 from moco.data.source import Items, Retrieval, Seeds, Source, fingerprint
 from moco.data.splits import choose_rows, read_splits
 from moco.data.tables import Record, read_table

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from moco.device import dot_rows
 from moco.losses.logits import precise
 from moco.losses.tiles import row_blocks
 from moco.memory.bucket import FeatureBucket
 from moco.memory.policies.policy import Policy
 from moco.memory.staleness import Present
+from moco.private import dot_rows
 
 
 class Full(Policy):
