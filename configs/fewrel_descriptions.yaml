@@ -2,3 +2,4 @@
 recipe: fewrel_supcon
 method: {name: descriptions}
 train: {batch_size: 96, lr: 2e-4}
+queue: {kind: fifo}  # there is no store

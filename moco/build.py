@@ -12,11 +12,12 @@ from torch import nn
 from moco.config.parse import amend
 from moco.config.rules import PUBLIC_IMAGES, label_user
 from moco.config.schema import Config
-from moco.data.batches import Batches
 from moco.data.order import Order
+from moco.data.plan import Planner
 from moco.data.source import Source
 from moco.data.tasks import plan_tasks
-from moco.device import DTYPES, choose_precision
+from moco.device import DTYPES, choose_precision, on_gpu_path
+from moco.distributed.collectives import world_size
 from moco.distributed.job import Job
 from moco.errors import MocoError
 from moco.evaluation.continual import ContinualEvaluator
@@ -30,12 +31,17 @@ from moco.methods.moco_v3 import MoCoV3
 from moco.methods.pairs import Pairs
 from moco.methods.two_views import TwoViews
 from moco.models.backbones import Spec, create_backbone, feature_width
-from moco.models.encoder import Encoder, Tower, mlp
-from moco.trainer.learner import Learner
-from moco.trainer.loop import Trainer
+from moco.models.encoder import Encoder, Tower, mlp, run_tower
+from moco.parts import Parts
+from moco.training.compiled import Compiled
+from moco.training.loop import Trainer
+from moco.training.optimizer import Optimizer
+from moco.training.schedule import learning_rate
+from moco.training.step import Learner
 from moco.weights import load_exactly, read_backbone, stock_model
 
 log = logging.getLogger("moco")
+_REPAYS_COMPILING = 1e10  # input values still to come on one rank: 65 epochs of CIFAR, or 66,000 views of 224 pixels
 SOURCES = {
     **dict.fromkeys(PUBLIC_IMAGES, "images.public:open_public"),
     "folder": "images.folder:open_folder",
@@ -104,20 +110,37 @@ def build_encoder(config: Config, inputs: list[Spec], device: torch.device, init
     return Encoder(towers, widths[0], config.group_size, cosine, dtype).to(device)
 
 
-def build_method(config: Config, encoder: Encoder, batches: Batches) -> Method:
-    if batches.source.needs_dropout and not encoder.has_dropout and not config.uses_labels:
+def build_method(config: Config, encoder: Encoder, planner: Planner) -> Method:
+    if planner.source.needs_dropout and not encoder.has_dropout and not config.uses_labels:
         raise MocoError(f"{config.model.backbone} has no dropout, so the two views of a text would be identical.")
-    if config.stores_features and config.queue.kind == "bank":
-        kind: type[Method] = Bank
-    else:
-        in_batch = config.method.name in ("supcon", "cpl") and not config.stores_features
-        kind = TwoViews if in_batch else METHODS[config.method.name]
-    method = kind(config, encoder, batches)
-    if config.train.compile is True:
+    bank = config.stores_features and config.queue.kind == "bank"
+    kind = Bank if bank else TwoViews if config.two_views else METHODS[config.method.name]
+    return Parts(config, encoder, planner).assemble(kind)
+
+
+def _compiles(config: Config, planner: Planner, done: int) -> bool:
+    spec, each = planner.source.inputs[0], planner.size // world_size()
+    if spec["kind"] != "image" or config.train.compile != "auto":
+        return spec["kind"] == "image" and config.train.compile is True
+    values = (planner.order.steps - done) * each * spec["channels"] * spec["size"] ** 2
+    # A BatchNorm group that spans ranks would cut the encoder into a graph for each layer.
+    return planner.device.type == "cuda" and values >= _REPAYS_COMPILING and each >= config.group_size
+
+
+def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, done: int = 0) -> Learner:
+    train, method = config.train, build_method(config, encoder, planner)
+    optimizer = Optimizer(method.parameters(), train.optimizer, train.weight_decay, scaled=train.precision == "fp16")
+    learner = Learner(
+        method, planner, optimizer, lambda step: learning_rate(train, planner.order.stage(step), step), job, train.graph
+    )
+    if _compiles(config, planner, done):
+        log.info("The first steps take a minute or two: they are compiled. train.compile=false skips that.")
+        compiled = Compiled(run_tower, "the encoder")
         for copy in (module for module in method.modules() if isinstance(module, Encoder)):
-            if batches.source.inputs[0]["kind"] == "image":
-                copy.tower(0).compile(dynamic=False)
-    return method
+            copy.run = compiled
+        if on_gpu_path(planner.device):  # there the cost is the number of kernels; a CPU gains little
+            learner.make = Compiled(learner.make, "augmentation")
+    return learner
 
 
 def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[str, Any] | None = None) -> Trainer:
@@ -142,9 +165,9 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     pools = [task.pool for task in tasks] or [np.arange(source.size)]
     order = Order(pools, train.batch_size, config.seed, train.epochs, train.steps)
     evaluator = ContinualEvaluator(config, source, device, tasks, order) if tasks else Evaluator(config, source, device)
-    batches = Batches(source, order, device)
-    method = build_method(config, build_encoder(config, source.inputs, device, initialise=not saved), batches)
-    trainer = Trainer(Learner(method, batches, train), evaluator, job)
+    encoder = build_encoder(config, source.inputs, device, initialise=not saved)
+    learner = build_learner(config, Planner(source, order, device), encoder, job, saved["step"] if saved else 0)
+    trainer = Trainer(learner, evaluator, job, train.log_every, train.checkpoint_every)
     if saved:
         trainer.load_state_dict(saved)
     return trainer

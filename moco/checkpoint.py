@@ -1,6 +1,7 @@
 """Checkpoints: atomic, versioned, and read without running code from them."""
 
 import io
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from moco.errors import MocoError
 from moco.files import atomic
 from moco.formats import FORMAT, check_format
+from moco.migrations import upgraded
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -37,6 +39,10 @@ def read_tensors(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise MocoError(f"{path} does not exist.")
     try:
+        if zipfile.is_zipfile(path):  # torch does not look at the checksums
+            with zipfile.ZipFile(path) as archive:
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(damaged)
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive can fail in any way
         raise MocoError(
@@ -48,6 +54,10 @@ def read_tensors(path: Path) -> dict[str, Any]:
 
 
 def load(path: Path) -> dict[str, Any]:
-    state = read_tensors(path)
+    return current(read_tensors(path), path)
+
+
+def current(state: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A checkpoint of any format, in the present one."""
     check_format(state, path)
-    return state
+    return upgraded(state)

@@ -5,8 +5,10 @@ import platform
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from torch import Tensor
 from moco.errors import MocoError
 from moco.private import cpu_has_bf16
 
+T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Device types that take the code written for GPUs: few, large operations, and no value read back. That code is right
 # on a CPU too, only slower, so tests and benchmarks add "cpu".
@@ -68,6 +71,28 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+@cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def beside(work: Callable[[], T], device: torch.device, overlap: bool = True) -> Callable[[], T]:
+    """Start `work`, on a GPU in a stream of its own. Call the result to have later work wait for it."""
+    if device.type != "cuda" or not overlap:
+        done = work()
+        return lambda: done
+    stream = _second_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        result = work()
+
+    def join() -> T:
+        torch.cuda.current_stream(device).wait_stream(stream)
+        return result
+
+    return join
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
@@ -87,8 +112,8 @@ class Stopwatch:
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        if self._on_gpu:
+    def running(self, on_host: bool = False) -> Iterator[None]:
+        if self._on_gpu and not on_host:
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             yield

@@ -31,16 +31,12 @@ def dot_rows(left: Tensor, right: Tensor) -> Tensor:
     return _onednn_product(left, right) if _ONEDNN and not plain and left.dtype == torch.float32 else left @ right.T
 
 
-def foreach(method: str, tensors: Sequence[Tensor], others: Any = None) -> list[Tensor]:
-    """`tensor.method(other)` for each tensor, in one launch. `others` is a list, one value for all, or nothing."""
-    if not tensors:
-        return []
-    if fused := getattr(torch, f"_foreach_{method}", None):
-        return fused(list(tensors)) if others is None else fused(list(tensors), others)
-    if others is None:
-        return [getattr(tensor, method)() for tensor in tensors]
-    each = others if isinstance(others, list | tuple) else [others] * len(tensors)
-    return [getattr(tensor, method)(other) for tensor, other in zip(tensors, each)]
+def foreach(method: str, tensors: Sequence[Tensor], *arguments: Any, **options: Any) -> list[Tensor]:
+    """`tensor.method(…)` for each tensor, in one launch. An argument is a list, or one value for all."""
+    if tensors and (fused := getattr(torch, f"_foreach_{method}", None)):
+        return fused(list(tensors), *arguments, **options)
+    columns = [argument if isinstance(argument, list) else [argument] * len(tensors) for argument in arguments]
+    return [getattr(tensor, method)(*row, **options) for tensor, *row in zip(tensors, *columns)]
 
 
 def cpu_has_bf16() -> bool:

@@ -16,8 +16,8 @@ from moco.formats import write_json
 from moco.tracking.folder import Row, RunFolder
 from moco.tracking.recorder import Recorder
 from moco.tracking.summary import provenance, summarise
-from moco.trainer.learner import divergence
-from moco.trainer.loop import Trainer
+from moco.training.loop import Trainer
+from moco.training.step import divergence
 
 log = logging.getLogger("moco")
 
@@ -50,12 +50,12 @@ def train(config: Config) -> Row:
 
 
 def _announce(config: Config, trainer: Trainer, folder: RunFolder) -> None:
-    batches = trainer.learner.batches
+    planner = trainer.learner.planner
     log.info("%s %s", f"Resuming at step {trainer.step} in" if trainer.step else "Training in", folder.path)
     log.info(
         "%d samples, %d steps, global batch %d (%d on each of %d × %s, BatchNorm groups of %d), %s",
-        *(batches.source.size, trainer.order.steps, batches.size, batches.size // world_size(), world_size()),
-        *(device_name(batches.device), config.group_size, config.train.precision),
+        *(planner.source.size, trainer.order.steps, planner.size, planner.size // world_size(), world_size()),
+        *(device_name(planner.device), config.group_size, config.train.precision),
     )
 
 
@@ -70,7 +70,7 @@ def _agree(job: Job) -> None:
 
 
 def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) -> Row:
-    source, device = trainer.learner.batches.source, trainer.learner.device
+    source, device = trainer.learner.planner.source, trainer.learner.device
     folder.write_config(config)
     recorder = Recorder(config, folder, trainer.step, trainer.order.steps, tracking)
 
@@ -86,9 +86,10 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) ->
     try:
         trainer.run(recorder.record, save)
         summary = summarise(folder.rows(), trainer.scores) | trainer.pace.overall()
+        if passes := trainer.learner.passes:
+            summary["encodings_per_sample"] = passes + summary.get("refresh_samples", 0) / trainer.pace.samples
         summary |= {
-            "encodings_per_sample": trainer.learner.method.passes
-            + summary.get("refresh_samples", 0) / trainer.pace.samples,
+            "captured": trainer.captured,
             "peak_memory_mb": peak_memory_mb(device),
             "uses_labels": config.uses_labels,
             "batch_size": config.train.batch_size,

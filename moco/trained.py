@@ -70,7 +70,7 @@ def load_trained(path: Path, overrides: Settings, defaults: Settings | None = No
             raise MocoError(f"{file} is one of two towers. Use the run folder instead.")
         settings = _own(state, overrides) | {"model.head": "none"}
     elif "method" in (state := checkpoint.read_tensors(file)):
-        check_format(state, file)
+        state = checkpoint.current(state, file)
         settings = _own(state, overrides)
         if path.is_dir() and not RunFolder(path).finished:
             log.warning("%s is unfinished. Using its checkpoint from step %d.", path, state["step"])

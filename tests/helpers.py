@@ -13,6 +13,7 @@ from moco.cli import main
 from moco.config import recipes
 from moco.config.parse import from_words
 from moco.distributed.job import Job
+from moco.methods.batch import assemble, batch_inputs
 from moco.run import train
 
 ROOT = Path(__file__).parent.parent
@@ -50,8 +51,15 @@ def trainer(*layers, device=CPU):
 
 def take_steps(built, count, start=0):
     learner = built.learner
-    batches = learner.batches.stream(range(start, start + count), learner.method.view_count)
-    return [learner.read(learner.step(batch)) for batch in batches]
+    return [learner.read(learner.step(plan)) for plan in learner.plans(range(start, start + count))]
+
+
+def batch_at(built, step):
+    """The batch of a step that is not taken, with both views in the batch's order too."""
+    learner = built.learner
+    plan = next(learner.planner.plans(range(step, step + 1), (0, 1), learner.method.key_views))
+    inputs = learner.capture.load(batch_inputs(plan, learner.method.plan(plan))).inputs
+    return assemble(plan, inputs.tensors, learner.make)
 
 
 def untimed(value):

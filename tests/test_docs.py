@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from moco import build
+from moco import build, parts
 from moco.cli import main
 from moco.config import recipes
 from moco.config.parse import FIELDS, from_words
 from moco.config.rules import check_launch
-from moco.methods import store
 from moco.tracking.folder import RunFolder
 from tests.helpers import ROOT, image_folder, run
 from tools import settings_doc
@@ -43,7 +42,7 @@ def test_the_examples_of_new_parts_train(monkeypatch):
     for example, scope in zip(examples("extending.md"), scopes, strict=True):
         exec(example, scope)
     monkeypatch.setitem(build.METHODS, "simclr", method["AlignUniform"])
-    monkeypatch.setattr(store, "_policy", lambda settings: policy["AtRandom"](settings.budget))
+    monkeypatch.setattr(parts, "_policy", lambda settings: policy["AtRandom"](settings.budget))
     monkeypatch.setattr(build, "build_source", source["Tones"])
     tones = "model.backbone=convnet1d data.window=64"
     run(tones, "method.name=simclr train.steps=30 out=method")

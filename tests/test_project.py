@@ -19,7 +19,7 @@ from tools import check_imports
 
 def test_the_import_check_sees_a_wrong_import():
     Path("moco/losses").mkdir(parents=True)
-    Path("moco/losses/a.py").write_text("import moco.errors\nfrom moco.trainer import loop\nimport torch.distributed")
+    Path("moco/losses/a.py").write_text("import moco.errors\nfrom moco.training import loop\nimport torch.distributed")
     assert [line.split(":")[1] for line in check_imports.violations(Path("moco"))] == ["2", "3"]
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 LAYERS = [
-    "errors files formats signals private device pretrained",
+    "errors files formats signals private device kernels pretrained",
     "config distributed",
     "losses models memory data",
-    "checkpoint weights tracking",
+    "migrations checkpoint weights tracking",
     "methods evaluation",
-    "trainer",
-    "build run trained evaluate export embed sweep report",
+    "training",
+    "parts build run trained evaluate export embed sweep report",
     "cli __main__ __init__",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

@@ -22,8 +22,22 @@ def experiment(config: Config) -> Settings:
 
 def experiment_hash(config: Config) -> str:
     # Defaults are left out, so that a release that adds a setting keeps the names of existing folders.
-    chosen = {key: value for key, value in experiment(config).items() if value != FIELDS[key].default}
-    return short_hash(chosen)
+    defaults = {key: field.default for key, field in FIELDS.items()}
+    if config.labelled_in_batch:  # format 1 had no key encoder here, whatever the momentum
+        defaults["method.momentum"] = 0
+    return short_hash({key: value for key, value in experiment(config).items() if value != defaults[key]})
+
+
+def settings_from_format_1(settings: Settings) -> Settings:
+    """Settings that train as these did in format 1, which ignored some of them."""
+    name, changed = settings.get("method.name"), dict(settings)
+    if name in ("supcon", "cpl") and settings.get("negatives.strategy") == "batch":
+        changed |= {"method.momentum": 0, "method.symmetric": False}
+    if name not in ("moco", "supcon", "cpl", "conpl") or settings.get("negatives.strategy") == "batch":
+        changed["queue.kind"] = "fifo"
+    if settings.get("train.optimizer") == "lars" and str(settings.get("train.weight_decay")) in ("0", "0.0"):
+        changed["train.optimizer"] = "sgd"
+    return changed
 
 
 def differences(saved: Config, wanted: Config) -> list[str]:

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moco.config.identity import experiment_hash
+from moco.config.identity import experiment_hash, settings_from_format_1
 from moco.config.parse import Settings, expand_variant, flatten, read_yaml, validate
 from moco.config.schema import Config
 from moco.errors import MocoError, suggestion
+from moco.formats import check_format
 
 _PACKAGE = Path(__file__).parent.parent
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 STUDIES = FOLDER / "sweeps"
 DEMO = "digits"
+_OF_A_RUN = ("checkpoint.pt", "metrics.jsonl", "summary.json")
 
 
 def names(folder: Path = FOLDER) -> list[str]:
@@ -34,10 +36,15 @@ def read(path: Path, built_on_it: tuple[Path, ...] = ()) -> Settings:
     if path.resolve() in built_on_it:
         raise MocoError(f"{path} is its own base: `recipe` goes round in a circle.")
     tree = read_yaml(path)
+    version = str(tree.pop("format", ""))  # a run's own settings carry one, from format 2 on
+    if version:
+        check_format({"format": int(version) if version.isdecimal() else None}, path)
     try:
         settings = flatten(tree)
     except MocoError as error:
         raise MocoError(f"{path}: {error}") from error
+    if not version and path.name == "config.yaml" and any(path.with_name(name).exists() for name in _OF_A_RUN):
+        settings = settings_from_format_1(settings)
     if "recipe" not in settings:
         return settings
     base = find(str(settings.pop("recipe")), path.parent)

@@ -64,6 +64,8 @@ def _method_conflicts(config: Config) -> Iterator[str]:
         yield "method.name=descriptions needs data.name=relations, which has class descriptions."
     if method.symmetric and (method.name not in ("moco", "supcon", "cpl") or bank):
         yield "method.symmetric is for moco, supcon and cpl with queue.kind=fifo."
+    elif method.symmetric and config.two_views:
+        yield f"With no store and no momentum, {method.name} has both views as anchors. Unset method.symmetric."
     if method.name == "cpl" and method.similarity == "dot":
         yield "method.name=cpl is defined on cosines. Set method.similarity=cosine."
     if config.data.name in TWO_TOWERS and (method.symmetric or bank or method.name in ("simclr", "moco_v3")):
@@ -75,6 +77,7 @@ def _memory_conflicts(config: Config) -> Iterator[str]:
     if not config.stores_features:
         idle = {
             "refresh.policy": refresh.policy != "none",
+            "queue.kind": queue.kind == "bank",
             "queue.delay": queue.delay,
             "method.age_decay": config.method.age_decay != 1,
         }

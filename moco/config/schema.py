@@ -328,5 +328,10 @@ class Config(Section):
         return self.method.name in ("supcon", "cpl") and not self.stores_features
 
     @property
+    def two_views(self) -> bool:
+        """SupCon as published, and CPL alike: no key encoder and no store, so both views are anchors."""
+        return self.labelled_in_batch and self.method.momentum == 0
+
+    @property
     def uses_labels(self) -> bool:
         return self.method.name in ("supcon", "cpl", "conpl", "descriptions") or self.negatives.mask_same_label

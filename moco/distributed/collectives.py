@@ -1,16 +1,15 @@
 """Tensor exchanges between ranks. Each is the identity without a process group."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from moco.device import upload
+from moco.private import foreach
 
 
 def active() -> bool:
@@ -68,13 +67,23 @@ def total(local: Tensor) -> Tensor:
 def average_in_place(tensors: Sequence[Tensor]) -> None:
     if world_size() > 1 and tensors:
         mean = total(torch.cat(list(tensors))) / world_size()
-        torch._foreach_copy_(list(tensors), list(mean.split([len(tensor) for tensor in tensors])))
+        foreach("copy_", tensors, list(mean.split([len(tensor) for tensor in tensors])))
 
 
-def shuffle(local: Tensor, order: np.ndarray) -> Tensor:
-    """This rank's share of `global batch[order]`. Each row travels to one rank only."""
+@torch.no_grad()
+def copy_from_leader(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors if active() else ():
+        dist.broadcast(shared := tensor.contiguous(), 0)
+        tensor.copy_(shared)
+
+
+def exchange(local: Tensor, order: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """Rows, and the index into them that gives this rank's share of `global batch[order]`.
+
+    Each row travels to one rank only.
+    """
     if not active():
-        return local[upload(order, local.device)]
+        return local, order
     each, mine = len(local), my_share(len(order))
     owner = order // each
     outgoing = np.flatnonzero(owner == rank())
@@ -85,30 +94,4 @@ def shuffle(local: Tensor, order: np.ndarray) -> Tensor:
         np.bincount(owner[mine], minlength=world_size()).tolist(),
         np.bincount(outgoing // each, minlength=world_size()).tolist(),
     )
-    arrival = np.argsort(owner[mine], kind="stable")
-    return received[upload(np.argsort(arrival), local.device)]
-
-
-class _FixedBuckets(nn.Module):
-    """DDP regroups gradients after its first step, which changes the order of additions and so the last bits of a
-    resumed run. It does not while looking for unused parameters, and it warns unless it finds one: hence the spare.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module, self.spare = module, nn.Parameter(torch.empty(0))
-
-    def forward(self, *inputs: Any) -> Any:
-        return self.module(*inputs)
-
-
-def data_parallel(module: nn.Module, device: torch.device) -> nn.Module:
-    if not active():
-        return module
-    accepted = inspect.signature(DistributedDataParallel).parameters
-    options: dict[str, Any] = {
-        "forward_sync_buffers" if "forward_sync_buffers" in accepted else "broadcast_buffers": False
-    }
-    if device.type == "cpu":
-        module, options["find_unused_parameters"] = _FixedBuckets(module), True
-    return DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
+    return received, np.argsort(np.argsort(owner[mine], kind="stable"))

@@ -1,35 +1,52 @@
-"""Losses whose negatives are the rest of the batch. Similarity is the cosine."""
+"""Losses whose negatives are the rest of the batch. Between plain tensors, similarity is the cosine."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from moco.losses.labelled import supcon
-from moco.losses.logits import check_temperature, cosines
+from moco.losses.candidates import Candidates, by_cosine, contrast
+from moco.losses.logits import Temperature, check_temperature, products, same, unit
+from moco.losses.selection import Selection, Tags
+
+Others = Tensor | Candidates
 
 
-def _diagonal_loss(logits: Tensor) -> Tensor:
-    return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
-
-
-def in_batch(anchors: Tensor, candidates: Tensor, temperature: float) -> Tensor:
-    """SimCSE and multiple-negatives ranking: row i of `candidates` is anchor i's positive, the rest negatives."""
+def _pick_own(anchors: Tensor, others: Others, temperature: Temperature, weight: Tensor | float = 1.0) -> Tensor:
     check_temperature(temperature)
-    return _diagonal_loss(cosines(anchors, candidates) / temperature)
+    anchors, candidates = by_cosine(anchors, others)
+    if len(candidates.features) < len(anchors):
+        raise ValueError(f"{len(anchors)} anchors need as many positives; got {len(candidates.features)}.")
+    similarity = products(anchors, candidates.features)
+    return contrast(similarity, similarity / temperature, candidates.is_own(), candidates, weight=weight)
 
 
-def nt_xent(first: Tensor, second: Tensor, temperature: float) -> Tensor:
-    """SimCLR, averaged over all 2N anchors."""
-    samples = torch.arange(len(first), device=first.device)
-    return supcon(torch.cat([first, second]), samples.repeat(2), temperature)
+def in_batch(anchors: Tensor, candidates: Others, temperature: Temperature) -> Tensor:
+    """SimCSE and multiple-negatives ranking: row i of `candidates` is anchor i's positive, the rest negatives."""
+    return _pick_own(anchors, candidates, temperature)
 
 
-def moco_v3_loss(queries: tuple[Tensor, Tensor], keys: tuple[Tensor, Tensor], temperature: float) -> Tensor:
+def nt_xent(first: Tensor, second: Tensor, temperature: Temperature, candidates: Candidates | None = None) -> Tensor:
+    """SimCLR, averaged over all 2N anchors. `candidates` are both views of a batch that these are part of."""
+    check_temperature(temperature)
+    anchors = torch.cat([first, second])
+    if candidates is None:
+        anchors = unit(anchors)
+        samples = Tags.of(anchors, ids=torch.arange(len(first), device=first.device).repeat(2))
+        candidates = Candidates(anchors, samples, samples, Selection())
+    similarity, itself = products(anchors, candidates.features), candidates.is_own()
+    positive = same(candidates.queries.ids, candidates.ids) & ~itself
+    return contrast(similarity, similarity / temperature, positive, candidates, excluded=itself)
+
+
+def moco_v3_loss(queries: tuple[Tensor, Tensor], keys: tuple[Others, Others], temperature: Temperature) -> Tensor:
     """Each view's queries against the other view's keys, times 2τ as the published learning rates assume."""
-    return 2 * temperature * (in_batch(queries[0], keys[1], temperature) + in_batch(queries[1], keys[0], temperature))
+    first, second = (_pick_own(queries[view], keys[1 - view], temperature, 2 * temperature) for view in (0, 1))
+    return first + second
 
 
-def clip_loss(images: Tensor, texts: Tensor, log_scale: Tensor) -> Tensor:
-    """Both directions, at temperature exp(−log_scale)."""
-    logits = cosines(images, texts) * log_scale.exp()
-    return (_diagonal_loss(logits) + _diagonal_loss(logits.T)) / 2
+def clip_loss(
+    images: Tensor, texts: Tensor, log_scale: Tensor, candidates: tuple[Candidates, Candidates] | None = None
+) -> Tensor:
+    """Both directions, at temperature exp(−log_scale). `candidates` are the images and texts of a larger batch."""
+    all_images, all_texts = candidates or (images, texts)
+    temperature = (-log_scale).exp()
+    return _pick_own(images, all_texts, temperature, 0.5) + _pick_own(texts, all_images, temperature, 0.5)

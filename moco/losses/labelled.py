@@ -1,28 +1,80 @@
 """Losses that use labels. Label −1 is unknown. Anchors without a positive are left out of the mean."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from moco.losses.logits import check_temperature, cosines, mean_loss, same
+from moco.losses.candidates import Candidates, by_cosine, contrast
+from moco.losses.logits import Temperature, anchor_losses, check_temperature, precise, products, same, unit
+from moco.losses.selection import Tags
+
+
+def _with_own_key(stored: Candidates) -> Candidates:
+    """One more column, first, for each anchor's own key. It has no row in `features`."""
+
+    def padded(column: Tensor | None, value: float) -> Tensor | None:
+        return None if column is None else F.pad(column, (1, 0), value=value)
+
+    return replace(
+        stored,
+        tags=stored.queries[:1].unknown() + stored.tags,
+        filled=None if stored.filled is None else stored.filled + 1,
+        offered=padded(stored.offered, 1),
+        weights=padded(stored.weights, 1),
+        priority=padded(stored.priority, 0),
+    )
+
+
+def _same_class(
+    anchors: Tensor,
+    labels: Tensor,
+    stored: Tensor | Candidates | None,
+    stored_labels: Tensor | None,
+    keys: Tensor | None,
+    scores: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """Candidates of the anchor's class are its positives. `scores` makes logits of similarities and positives."""
+    if not isinstance(stored, Candidates):
+        if (stored is None) != (stored_labels is None):
+            raise ValueError("Pass stored and stored_labels together.")
+        keys = None if keys is None else unit(keys)
+        if stored is None:
+            anchors, stored = by_cosine(anchors, anchors, labels, labels)
+            stored = replace(stored, own=stored.rows)
+        else:
+            anchors, stored = by_cosine(anchors, stored.detach(), labels, stored_labels)
+    similarity, positive = products(anchors, stored.features), same(labels, stored.labels)  # (B, K)
+    itself = None if stored.own is None else stored.is_own()
+    if itself is not None:
+        positive = positive & ~itself
+    elif stored.selection.same_id:  # an older feature of the anchor's own sample
+        positive = positive & ~same(stored.queries.ids, stored.ids)
+    if keys is not None:
+        similarity = torch.cat([(precise(anchors) * keys).sum(1, keepdim=True), similarity], 1)
+        positive, stored = F.pad(positive, (1, 0), value=True), _with_own_key(stored)
+        itself = None if itself is None else F.pad(itself, (1, 0))
+    logits = scores(similarity, positive)
+    if stored.weights is not None:
+        logits = torch.where(positive, logits, logits * stored.weights)
+    return contrast(similarity, logits, positive, stored, excluded=itself)
 
 
 def supcon(
     anchors: Tensor,
     labels: Tensor,
-    temperature: float,
-    stored: Tensor | None = None,
+    temperature: Temperature,
+    stored: Tensor | Candidates | None = None,
     stored_labels: Tensor | None = None,
+    *,
+    keys: Tensor | None = None,
 ) -> Tensor:
-    """SupCon (L_out) among the anchors themselves, or against stored features."""
+    """SupCon (L_out) among the anchors themselves, or against stored features. `keys` are one more positive each."""
     check_temperature(temperature)
-    if stored is not None and stored_labels is not None:
-        return mean_loss(cosines(anchors, stored.detach()) / temperature, same(labels, stored_labels))
-    if stored is not None or stored_labels is not None:
-        raise ValueError("Pass stored and stored_labels together.")
-    others = ~torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)
-    return mean_loss(cosines(anchors, anchors) / temperature, same(labels, labels) & others, others)
+    return _same_class(anchors, labels, stored, stored_labels, keys, lambda similarity, _: similarity / temperature)
 
 
 def margin_scores(cosine: Tensor, positive: Tensor, margin: float, slope: float) -> Tensor:
@@ -34,16 +86,37 @@ def margin_scores(cosine: Tensor, positive: Tensor, margin: float, slope: float)
 def cpl(
     anchors: Tensor,
     labels: Tensor,
-    stored: Tensor,
-    stored_labels: Tensor,
-    temperature: float = 0.1,
+    stored: Tensor | Candidates,
+    stored_labels: Tensor | None = None,
+    temperature: Temperature = 0.1,
     margin: float = 0.3,
     slope: float = 0.5,
+    *,
+    keys: Tensor | None = None,
 ) -> Tensor:
-    """CPL's margin-based loss against a bucket."""
+    """CPL's margin-based loss against a bucket. `keys` are one more positive each."""
     check_temperature(temperature)
-    positive = same(labels, stored_labels)
-    return mean_loss(margin_scores(cosines(anchors, stored.detach()), positive, margin, slope) / temperature, positive)
+
+    def scores(cosine: Tensor, positive: Tensor) -> Tensor:
+        return margin_scores(cosine, positive, margin, slope) / temperature
+
+    return _same_class(anchors, labels, stored, stored_labels, keys, scores)
+
+
+def class_means(stored: Candidates, count: int, normalise: bool = True) -> Candidates:
+    """Row c is the prototype of label c. Only classes with a stored feature are on offer."""
+    classes = torch.arange(count, device=stored.features.device)
+    members = same(classes, stored.labels).to(stored.features.dtype)  # (C, K)
+    means = members @ stored.features / members.sum(1, keepdim=True).clamp_min(1)
+    return Candidates(
+        unit(means) if normalise else means,
+        Tags.of(means, labels=classes),
+        stored.queries,
+        stored.selection,
+        offered=members.any(1),
+        across_ranks=stored.across_ranks,
+        log=stored.log,
+    )
 
 
 def similar_classes(scores: Tensor, true: Tensor, closeness: float) -> Tensor:
@@ -54,23 +127,49 @@ def similar_classes(scores: Tensor, true: Tensor, closeness: float) -> Tensor:
     return (nearest | (true_score - wrong < closeness)) & (wrong > -math.inf)
 
 
-def conpl(anchors: Tensor, labels: Tensor, prototypes: Tensor, closeness: float = 0.1) -> Tensor:
-    """ConPL's loss restricted to similar classes. Row c of `prototypes` belongs to label c."""
-    scores = cosines(anchors, prototypes.detach())
-    true = same(labels, torch.arange(len(prototypes), device=labels.device))
-    return mean_loss(scores, true, similar_classes(scores, true, closeness))
+def conpl(
+    anchors: Tensor, labels: Tensor, prototypes: Tensor | Candidates, closeness: float = 0.1, *, overall: bool = False
+) -> Tensor:
+    """ConPL's loss restricted to similar classes. Row c of `prototypes` belongs to label c.
+
+    `overall` adds the cross-entropy over all classes, as ConPL trains.
+    """
+    anchors, classes = by_cosine(anchors, prototypes.detach() if isinstance(prototypes, Tensor) else prototypes)
+    scores, known = products(anchors, classes.features), classes.available  # (B, C), (C,)
+    true, ranked = same(labels, classes.rows) & known, scores.detach().masked_fill(~known, -math.inf)
+    similar = similar_classes(ranked, true, closeness)
+    losses, counted = anchor_losses(scores, true, similar)
+    if overall:
+        losses = losses + anchor_losses(scores, true, known.expand_as(true))[0]
+    if classes.log is not None:  # with equal scores every class is similar
+        classes.log.add({"chance": known.sum().log(), **_class_metrics(ranked, true, similar)}, 1 + overall)
+    return classes.mean(losses, counted)
 
 
-def any_positive_loss(logits: Tensor, positive: Tensor) -> Tensor:
-    """The positives are summed inside the logarithm, unlike SupCon's."""
-    counted = positive.any(1)
-    own = logits.masked_fill(~positive & counted[:, None], -math.inf)
-    return (logits.logsumexp(1) - own.logsumexp(1)).sum() / counted.sum().clamp_min(1)
+def _class_metrics(scores: Tensor, true: Tensor, negative: Tensor) -> dict[str, Tensor]:
+    right = true.gather(1, scores.argmax(1, keepdim=True))
+    return {"pair_accuracy": 100 * right.float().mean(), "negatives": negative.sum(1).float().mean()}
 
 
 def description_loss(
-    anchors: Tensor, labels: Tensor, descriptions: Tensor, description_labels: Tensor, temperature: float = 1.0
+    anchors: Tensor,
+    labels: Tensor,
+    descriptions: Tensor | Candidates,
+    description_labels: Tensor | None = None,
+    temperature: Temperature = 1.0,
 ) -> Tensor:
-    """WAVE++'s label-description loss. A class may have any number of rows in `descriptions`."""
+    """WAVE++'s label-description loss. A class may have any number of rows in `descriptions`.
+
+    The positives are summed inside the logarithm, unlike SupCon's.
+    """
     check_temperature(temperature)
-    return any_positive_loss(cosines(anchors, descriptions) / temperature, same(labels, description_labels))
+    if isinstance(descriptions, Tensor) and description_labels is None:
+        raise ValueError("Pass descriptions and description_labels together.")
+    anchors, texts = by_cosine(anchors, descriptions, labels, description_labels)
+    logits, positive = products(anchors, texts.features) / temperature, same(labels, texts.labels)
+    counted = positive.any(1)
+    own = logits.masked_fill(~positive & counted[:, None], -math.inf)
+    if texts.log is not None:
+        chance = (len(texts.features) / positive.sum(1)).log().mean()
+        texts.log.add({"chance": chance, **_class_metrics(logits, positive, ~positive)})
+    return texts.mean(logits.logsumexp(1) - own.logsumexp(1), counted)

@@ -1,14 +1,18 @@
 """What every loss shares: precision, normalisation, and the softmax over masked logits."""
 
 import math
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+Temperature = float | Tensor  # a tensor may be learnt
 
-def check_temperature(temperature: float) -> None:
-    if not 0 < temperature < math.inf:
+
+def check_temperature(temperature: Temperature) -> None:
+    """A tensor is not looked at, since that would wait for its device."""
+    if not isinstance(temperature, Tensor) and not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be above 0; got {temperature}.")
 
 
@@ -20,14 +24,20 @@ def unit(features: Tensor) -> Tensor:
     return F.normalize(precise(features), dim=-1, eps=1e-12)
 
 
-def cosines(anchors: Tensor, candidates: Tensor) -> Tensor:
+def products(anchors: Tensor, candidates: Tensor) -> Tensor:
+    """(N, M) dot products, in float32 at least."""
     with torch.autocast(anchors.device.type, enabled=False):
-        return unit(anchors) @ unit(candidates).T
+        return precise(anchors) @ precise(candidates).T
 
 
 def same(first: Tensor, second: Tensor) -> Tensor:
-    """(N, M): which ids or labels are equal. −1 is unknown, and equals nothing."""
-    return (first[:, None] == second) & (first[:, None] >= 0)
+    """(N, M): which ids or labels are equal. −1 is unknown, and equals nothing.
+
+    Pairs have an id for each side, (N, 2) and (M, 2), and are the same if they share any.
+    """
+    if first.ndim == 1:
+        return (first[:, None] == second) & (first[:, None] >= 0)
+    return reduce(torch.logical_or, [same(own, other) for own in first.unbind(1) for other in second.unbind(1)])
 
 
 def anchor_losses(logits: Tensor, positive: Tensor, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -40,11 +50,6 @@ def anchor_losses(logits: Tensor, positive: Tensor, kept: Tensor | None = None) 
     masked = logits if kept is None else logits.masked_fill(~(kept | positive) & counted[:, None], -math.inf)
     losses = masked.logsumexp(1) - (logits * positive).sum(1) / positives.clamp_min(1)
     return torch.where(counted, losses, 0), counted
-
-
-def mean_loss(logits: Tensor, positive: Tensor, kept: Tensor | None = None) -> Tensor:
-    losses, counted = anchor_losses(logits, positive, kept)
-    return losses.sum() / counted.sum().clamp_min(1)
 
 
 def spread(features: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from moco.losses.logits import same
 
 @dataclass(frozen=True)
 class Tags:
-    """Sample ids and labels of some features. −1 is unknown."""
+    """What some features are of: ids, equal where the content is, and labels. −1 is unknown."""
 
     ids: Tensor
     labels: Tensor
@@ -21,6 +21,11 @@ class Tags:
 
     def __add__(self, other: "Tags") -> "Tags":
         return Tags(torch.cat([self.ids, other.ids]), torch.cat([self.labels, other.labels]))
+
+    @staticmethod
+    def of(features: Tensor, ids: Tensor | None = None, labels: Tensor | None = None) -> "Tags":
+        unknown = torch.full((len(features),), -1, device=features.device)
+        return Tags(unknown if ids is None else ids, unknown if labels is None else labels)
 
     def unknown(self) -> "Tags":
         return Tags(torch.full_like(self.ids, -1), torch.full_like(self.labels, -1))
@@ -48,23 +53,32 @@ class Selection:
 
     @property
     def by_id_alone(self) -> bool:
-        return self in (Selection(), Selection(same_id=True))
+        return not self.same_label and self.max_similarity is self.positive_margin is self.count is None
 
-    def filters(self, similarity: Tensor, positive: Tensor, anchors: Tags, candidates: Tags) -> dict[str, Tensor]:
-        """What each active filter would remove from `similarity` (N, M), given the positives' similarity (N,)."""
+    def by_tags(self, anchors: Tags, candidates: Tags) -> dict[str, Tensor]:
         found = {}
         if self.same_id:
             found["id"] = same(anchors.ids, candidates.ids)
         if self.same_label:
             found["label"] = same(anchors.labels, candidates.labels)
+        return found
+
+    def filters(self, similarity: Tensor, positive: Tensor, anchors: Tags, candidates: Tags) -> dict[str, Tensor]:
+        """What each active filter would remove from `similarity` (N, M), given the positives' similarity (N,)."""
+        found = self.by_tags(anchors, candidates)
         if self.max_similarity is not None:
             found["similarity"] = similarity > self.max_similarity
         if self.positive_margin is not None:
             found["margin"] = similarity > positive[:, None] - self.positive_margin
         return found
 
-    def choose(self, similarity: Tensor, eligible: Tensor, priority: Tensor | None) -> Tensor:
-        """`count` eligible candidates a row: the most similar if mined, else those of highest random `priority`."""
+    def choose(
+        self, similarity: Tensor, offered: Tensor, filters: dict[str, Tensor], priority: Tensor | None
+    ) -> Tensor:
+        """Of those that no filter removes, `count` a row: the most similar, or those of highest random `priority`."""
+        eligible = offered
+        for removed in filters.values():
+            eligible = eligible & ~removed
         if self.count is None:
             return eligible
         scores = torch.where(eligible, similarity if priority is None else priority, -math.inf)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moco.losses.logits import Temperature
 from moco.private import dot_rows
 
 Keep = Callable[[Tensor, slice], Tensor]  # (similarities of some queries, their rows) -> which negatives count
@@ -32,10 +33,10 @@ def finish(peak: Tensor, mass: Tensor, weighted: Tensor) -> Softmax:
     return Softmax(largest + mass.log(), weighted / mass.masked_fill(empty, 1)[:, None], largest)
 
 
-def row_blocks(rows: int, columns: int) -> Iterator[slice]:
+def row_blocks(rows: int, columns: int) -> list[slice]:
     """Slices of rows small enough that a block of similarities has a bounded size."""
     each = max(1, _BLOCK_ELEMENTS // max(1, columns))
-    return (slice(start, start + each) for start in range(0, rows, each))
+    return [slice(start, start + each) for start in range(0, rows, each)]
 
 
 def _id_mask(ids: Tensor, negative_ids: Tensor) -> Callable[[Tensor, slice], None]:
@@ -64,24 +65,38 @@ def _keep_tiles_in_the_heap() -> None:
     torch.empty(8 * _CPU_TILE_ELEMENTS)
 
 
-def by_columns(
-    queries: Tensor, negatives: Tensor, ids: Tensor | None, negative_ids: Tensor | None, weights: Tensor | None
-) -> Softmax:
-    """`queries` are already divided by the temperature."""
+def column_blocks(queries: Tensor, count: int) -> Iterator[slice]:
+    """Slices of `count` negatives whose logits fit a cache."""
     _keep_tiles_in_the_heap()
+    width = max(256, (_CPU_TILE_ELEMENTS if queries.is_cpu else _GPU_TILE_ELEMENTS) // len(queries))
+    return (slice(start, min(count, start + width)) for start in range(0, count, width))
+
+
+def by_columns(
+    queries: Tensor,
+    negatives: Tensor,
+    ids: Tensor | None = None,
+    negative_ids: Tensor | None = None,
+    weights: Tensor | None = None,
+    filled: Tensor | None = None,
+) -> Softmax:
+    """`queries` are already divided by the temperature. Only the first `filled` negatives count."""
+    count = len(negatives)
+    if filled is not None and filled.is_cpu:  # reading it costs nothing
+        count, filled = int(filled), None
     scaled = queries * math.log2(math.e)  # exp2 is several times faster than exp on a CPU
     mask = _id_mask(ids, negative_ids) if ids is not None and negative_ids is not None else None
     peak = torch.full_like(scaled[:, 0], torch.finfo(scaled.dtype).min)
     mass, weighted = torch.zeros_like(peak), torch.zeros_like(scaled)
-    width = max(256, (_CPU_TILE_ELEMENTS if queries.is_cpu else _GPU_TILE_ELEMENTS) // len(queries))
-    for start in range(0, len(negatives), width):
-        tile = slice(start, start + width)
+    for tile in column_blocks(queries, count):
         rows = negatives[tile].to(scaled.dtype)
         if weights is not None:
             rows = rows * weights[tile, None].to(rows.dtype)
         logits = dot_rows(scaled, rows)  # (B, width)
         if mask:
             mask(logits, tile)
+        if filled is not None:
+            logits.masked_fill_(torch.arange(tile.start, tile.stop, device=logits.device) >= filled, -math.inf)
         previous, peak = peak, torch.maximum(peak, logits.amax(1))
         shrink = (previous - peak).exp2_()
         terms = logits.sub_(peak[:, None]).exp2_()
@@ -91,7 +106,9 @@ def by_columns(
     return finish(peak, mass, weighted)
 
 
-def by_rows(queries: Tensor, negatives: Tensor, temperature: float, keep: Keep, weights: Tensor | None) -> Softmax:
+def by_rows(
+    queries: Tensor, negatives: Tensor, temperature: Temperature, keep: Keep, weights: Tensor | None
+) -> Softmax:
     """For choices such as mining, which must see a query's whole row of similarities."""
     parts = []
     negatives = negatives.to(queries.dtype)

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.device import upload
+from moco.device import on_gpu_path, upload
 from moco.losses.logits import precise
-from moco.memory.queue import Queue
+from moco.memory.queue import Placement, Queue
 from moco.private import dot_rows
 
 _ID, _LABEL, _STEP, _VIEW, _GROUP, _POSITION, _ENCODED = range(7)
 _MAP_ROWS = 4096
+NEVER = 2**62  # the step of encoding of a row that holds no key
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Entries:
     def __getitem__(self, rows: slice | np.ndarray) -> "Entries":
         return Entries(self.table[rows if isinstance(rows, slice) else torch.from_numpy(rows)])
 
+    def tags(self) -> np.ndarray:
+        """(3, N): the part that a bucket keeps on its device too."""
+        return self.table.numpy().T[[_ID, _LABEL, _ENCODED]]
+
     def cohorts(self) -> np.ndarray:
         """One number for each entry, equal for those that were encoded together."""
         table = self.table.numpy()
@@ -51,6 +56,9 @@ class FeatureBucket(Queue):
 
     `group_size` consecutive keys of one `add` shared BatchNorm statistics, and are refreshed together.
     `normalised` says that features have unit length, which corrections then restore.
+
+    The history is on the host, so that choices never wait for a GPU. `tags` has what a loss needs of it on the
+    device: ids, labels and steps of encoding.
     """
 
     def __init__(
@@ -60,13 +68,13 @@ class FeatureBucket(Queue):
         if address not in ("fifo", "id") or (address == "id" and (self.waiting or self._starts_full)):
             raise ValueError("address must be 'fifo' or 'id', and 'id' takes neither waiting nor a random start.")
         self.address, self.group_size, self.normalised = address, group_size, normalised
-        self._labels = torch.full_like(self._ids, -1)
-        self._table = torch.full((len(self.features), 7), -1)  # on the host, so that choices never wait for a GPU
-        self._slot_of: dict[int, int] = {}
+        self.tags = self.tags.repeat(3, 1)
+        self._table = torch.full((7, len(self.features)), -1, device="cpu").T  # a column is read far more than a row
+        self.clear()
 
     @property
     def labels(self) -> Tensor:
-        return self._labels[self.active]
+        return self.tags[1, self.active]
 
     @property
     def entries(self) -> Entries:
@@ -84,44 +92,57 @@ class FeatureBucket(Queue):
         ages[self.counted.stop - self.waiting :] = 0
         return ages
 
-    def _columns(self) -> list[Tensor]:
-        return [*super()._columns(), self._labels, self._table]
-
     def add(  # type: ignore[override]
         self, keys: Tensor, ids: Any, step: int, *, labels: Any = None, view: int = 0, encoded: int | None = None
     ) -> None:
         """Store the keys that `view` of the batch of `step` gave. `encoded` is the step they date from, if another."""
-        self._check(keys)
-        if len(ids) != len(keys):
-            raise ValueError(f"Got {len(keys)} keys and {len(ids)} ids.")
-        table = np.empty((len(keys), 7), dtype=np.int64)
-        table[:, _ID] = torch.as_tensor(ids).cpu().numpy()
-        table[:, _LABEL] = -1 if labels is None else torch.as_tensor(labels).cpu().numpy()
+        self._check(keys, ids)
+        on_host = [column if column is None else torch.as_tensor(column).cpu().numpy() for column in (ids, labels)]
+        entries = self.describe(on_host[0], on_host[1], step, view, encoded)
+        placement = self.place_entries(entries)
+        self.write(keys, upload(entries.tags(), self.device), self._uploaded(placement))
+        self.note(entries, placement)
+
+    def describe(self, ids: Any, labels: Any, step: int, view: int = 0, encoded: int | None = None) -> Entries:
+        table = np.empty((len(ids), 7), dtype=np.int64)
+        table[:, _ID], table[:, _LABEL] = ids, -1 if labels is None else labels
         table[:, _STEP], table[:, _VIEW], table[:, _ENCODED] = step, view, step if encoded is None else encoded
-        table[:, _GROUP], table[:, _POSITION] = np.divmod(np.arange(len(keys)), self.group_size)
-        known = torch.from_numpy(table)
-        values = [keys.detach(), known[:, _ID], known[:, _LABEL], known]
+        table[:, _GROUP], table[:, _POSITION] = np.divmod(np.arange(len(ids)), self.group_size)
+        return Entries(torch.from_numpy(table))
+
+    def place_entries(self, entries: Entries) -> Placement:
         if self.address == "fifo":
-            self._push(values)
-            return
-        last = {sample: row for row, sample in enumerate(table[:, _ID].tolist())}
-        new = [sample for sample in last if sample not in self._slot_of]
+            return self.place(len(entries))
+        ids = entries.ids.tolist()
+        last = {sample: row for row, sample in enumerate(ids)}
+        new = {sample: slot for slot, sample in enumerate((s for s in last if s not in self._slot_of), self.added)}
         if self.added + len(new) > self.size:
             raise ValueError(f"The bucket has room for {self.size} different ids.")
-        self._slot_of.update(zip(new, range(self.added, self.size)))
-        self.added += len(new)
-        rows = np.array(list(last.values()), dtype=np.int64)
-        self._write(self._slots(list(last)), [value[upload(rows, value.device)] for value in values])
+        # A repeated id writes its last key each time, so that shapes do not depend on the repeats.
+        rows, slots = [last[s] for s in ids], [new[s] if s in new else self._slot_of[s] for s in ids]
+        return {"rows": np.array(rows, dtype=np.int64), "slots": np.array(slots, dtype=np.int64)}
 
-    def _slots(self, ids: list[int]) -> np.ndarray:
-        return np.array([self._slot_of[sample] for sample in ids], dtype=np.int64)
+    def note(self, entries: Entries, placement: Placement) -> None:
+        """The host's half of `add`, once the keys are written."""
+        table = self._table.numpy()
+        if "moved" in placement:
+            table[placement["moved"][1]] = table[placement["moved"][0]]
+        table[placement["slots"]] = entries.table.numpy()[placement.get("rows", slice(None))]
+        if self.address == "id":
+            self._slot_of.update(zip(entries.ids.tolist(), placement["slots"].tolist()))
+        self.added = len(self._slot_of) if self.address == "id" else self.added + len(entries)
+
+    def slots(self, ids: Any) -> np.ndarray:
+        """Where these samples are, in a bucket addressed by id."""
+        return np.array([self._slot_of[sample] for sample in ids.tolist()], dtype=np.int64)
 
     def lookup(self, ids: Any) -> Tensor:
         """The rows of these samples, in a bucket addressed by id."""
-        return self.features[upload(self._slots(ids.tolist()), self.device)]
+        return self.features[upload(self.slots(ids), self.device)]
 
     def clear(self) -> None:
-        self.added, self._slot_of = 0, {}
+        self.added, self._slot_of = 0, dict[int, int]()
+        self.tags[:2], self.tags[2] = -1, NEVER
 
     def first_groups(self, slots: np.ndarray, count: int) -> np.ndarray:
         """All slots of the first `count` different groups that `slots` touch."""
@@ -146,21 +167,43 @@ class FeatureBucket(Queue):
         if not len(slots):
             return 0
         entries = self.entries[slots]
-        self.features.index_copy_(0, upload(slots, self.device), self.encode(entries, encode))
-        self._table.numpy()[slots, _ENCODED] = step
+        self.rewrite(upload(slots, self.device), self.encode(entries, encode), step)
+        self.note_refresh(slots, step)
         return self.cost(entries)
 
-    def transform(self, matrix: Tensor, offset: Tensor) -> None:
-        """Replace each real feature x by x @ matrix + offset. Ages stay."""
-        weight = matrix.T.contiguous()
-        for rows in self.features[: self.written].split(_MAP_ROWS if self.features.is_cpu else 64 * _MAP_ROWS):
+    def rewrite(self, slots: Tensor, features: Tensor, step: Tensor | int) -> None:
+        """The device's half of `refresh`."""
+        self.features.index_copy_(0, slots, features)
+        self.tags[2].index_copy_(0, slots, torch.zeros_like(slots) + step)
+
+    def note_refresh(self, slots: np.ndarray, step: int) -> None:
+        self._table.numpy()[slots, _ENCODED] = step
+
+    def transform(self, matrix: Tensor, offset: Tensor, real: Tensor | None = None) -> None:
+        """Replace each real feature x by x @ matrix + offset. Ages stay.
+
+        A captured step cannot ask the host which rows are real, and says so in `real`, a mask (rows, 1).
+        """
+        weight, each = matrix.T.contiguous(), _MAP_ROWS * (64 if on_gpu_path(self.device) else 1)
+        features = self.features[: self.written] if real is None else self.features
+        for start in range(0, len(features), each):
+            rows = features[start : start + each]
             moved = dot_rows(rows, weight).add_(offset)
             if self.normalised:
-                torch.div(moved, moved.norm(dim=1, keepdim=True).clamp_min_(1e-12), out=rows)
-            else:
-                rows.copy_(moved)
+                moved.div_(moved.norm(dim=1, keepdim=True).clamp_min_(1e-12))
+            rows.copy_(moved if real is None else torch.where(real[start : start + each], moved, rows))
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+    def _state(self) -> dict[str, Tensor]:
+        return super()._state() | {"table": self._table}
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+        super()._load_from_state_dict(*arguments)
         if self.address == "id":
             self._slot_of = {sample: slot for slot, sample in enumerate(self.entries.ids.tolist())}
+
+
+def tags_from(table: Tensor, written: int) -> Tensor:
+    """A bucket's `tags`, from its history."""
+    tags = torch.from_numpy(Entries(table).tags())
+    tags[:2, written:], tags[2, written:] = -1, NEVER
+    return tags

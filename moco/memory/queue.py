@@ -1,21 +1,27 @@
 """A circular queue of keys on the device."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moco.device import upload
 from moco.losses.logits import unit
 
+# Where new keys go: "slots"; "rows", if not each key is written once; and "moved", (2, M) slots from and to.
+Placement = dict[str, Any]
 
-class Queue:
+
+class Queue(nn.Module):
     """Holds the newest `size` keys with their sample ids, for any batch size.
 
     With `waiting`, the newest `waiting` keys are held back and the `size` before them count. Storage is the
     waiting ring followed by the main ring, so that both the written rows and the negatives are plain slices.
-    It is no `nn.Module`, so DistributedDataParallel never broadcasts it.
+    It moves and is saved with its owner, but has no buffers for DistributedDataParallel to broadcast.
+
+    `add` is `place` on the host, `write` on the device and a count. A captured step holds only the `write`.
     """
 
     def __init__(
@@ -28,16 +34,20 @@ class Queue:
         device: torch.device | str = "cpu",
         seed: int = 0,
     ) -> None:
+        super().__init__()
         if size < 1 or dim < 1 or waiting < 0 or init not in ("empty", "random"):
             raise ValueError("size and dim must be at least 1, waiting at least 0, and init 'empty' or 'random'.")
         self.size, self.waiting = size, waiting
         self.features = torch.zeros(waiting + size, dim, device=device)
-        self.device = self.features.device
-        self._ids = torch.full((waiting + size,), -1, device=device)
+        self.tags = torch.full((1, waiting + size), -1, device=device)  # the first row holds the ids
         self._starts_full = init == "random"
         self.added = 0
         if self._starts_full:
             self.features[waiting:] = unit(torch.randn(size, dim, generator=torch.Generator().manual_seed(seed)))
+
+    @property
+    def device(self) -> torch.device:
+        return self.features.device
 
     @property
     def written(self) -> int:
@@ -55,51 +65,85 @@ class Queue:
 
     @property
     def ids(self) -> Tensor:
-        return self._ids[self.active]
+        return self.tags[0, self.active]
 
     def __len__(self) -> int:
         return self.active.stop - self.waiting
 
-    def add(self, keys: Tensor, ids: Any = None) -> None:
-        self._check(keys)
-        known = torch.full((len(keys),), -1) if ids is None else torch.as_tensor(ids, dtype=torch.int64)
-        self._push([keys.detach(), known])
+    def extra_repr(self) -> str:
+        return f"size={self.size}, dim={self.features.shape[1]}"
 
-    def _check(self, keys: Tensor) -> None:
+    def add(self, keys: Tensor, ids: Any = None) -> None:
+        known = torch.full((len(keys),), -1) if ids is None else torch.as_tensor(ids, dtype=torch.int64)
+        self._check(keys, known)
+        self.write(keys, upload(known, self.device)[None], self._uploaded(self.place(len(keys))))
+        self.added += len(keys)
+
+    def _check(self, keys: Tensor, ids: Any) -> None:
         if keys.shape[1:] != self.features.shape[1:]:
             raise ValueError(f"Expected keys of shape (N, {self.features.shape[1]}); got {tuple(keys.shape)}.")
+        if len(ids) != len(keys):
+            raise ValueError(f"Keys and ids must have the same length; got {len(keys)} and {len(ids)}.")
 
-    def _columns(self) -> list[Tensor]:
-        """Everything stored with a row."""
-        return [self.features, self._ids]
+    def _uploaded(self, placement: Placement) -> Placement:
+        return {name: upload(slots, self.device) for name, slots in placement.items()}
 
-    def _write(self, slots: np.ndarray, values: list[Tensor]) -> None:
-        for column, value in zip(self._columns(), values):
-            column.index_copy_(0, upload(slots, column.device), upload(value, column.device).to(column.dtype))
+    def place(self, count: int) -> Placement:
+        """For the next `count` keys. Nothing changes."""
+        ready = self.added + count - self.waiting  # keys with a lower serial number have waited
+        oldest = max(0, ready - self.size)
 
-    def _read(self, slots: np.ndarray) -> list[Tensor]:
-        return [column[upload(slots, column.device)] for column in self._columns()]
+        def slots(serial: np.ndarray) -> np.ndarray:
+            return np.where(serial < ready, self.waiting + serial % self.size, serial % (self.waiting or 1))
 
-    def _push(self, values: list[Tensor]) -> None:
-        count = len(values[0])
-        if any(len(value) != count for value in values):
-            raise ValueError("Keys, ids and labels must have the same length.")
-        each = min(self.size, self.waiting or self.size)  # no slot is written twice in one go
-        for start in range(0, count, each):
-            serial = self.added + np.arange(min(each, count - start))
-            part = [value[start : start + each] for value in values]
-            if self.waiting:
-                ready = serial[serial >= self.waiting] - self.waiting
-                self._write(self.waiting + ready % self.size, self._read(ready % self.waiting))
-            self._write(serial % (self.waiting or self.size), part)
-            self.added += len(serial)
+        new = np.arange(max(self.added, oldest), self.added + count)
+        moving = np.arange(max(oldest, self.added - self.waiting), min(self.added, ready))
+        placement = {"slots": slots(new)}
+        if len(new) < count:
+            placement["rows"] = new - self.added
+        if len(moving):
+            placement["moved"] = np.stack([moving % self.waiting, slots(moving)])
+        return placement
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"added": self.added, "columns": [column.clone() for column in self._columns()]}
+    def write(self, keys: Tensor, tags: Tensor, placement: Placement) -> None:
+        put(self.features, 0, keys.detach().to(self.features), placement)
+        put(self.tags, 1, tags, placement)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if [column.shape for column in state["columns"]] != [column.shape for column in self._columns()]:
+    def _state(self) -> dict[str, Tensor]:
+        return {"features": self.features, "tags": self.tags}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.features, self.tags = fn(self.features), fn(self.tags)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update(
+            {
+                prefix + name: tensor.clone(memory_format=torch.contiguous_format)
+                for name, tensor in self._state().items()
+            }
+        )
+        destination[prefix + "added"] = torch.tensor(self.added)
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        own = self._state()
+        if absent := [prefix + name for name in (*own, "added") if prefix + name not in state]:
+            missing += absent
+            return
+        if any(state[prefix + name].shape != tensor.shape for name, tensor in own.items()):
             raise ValueError("The saved store has another size or width.")
-        self.added = state["added"]
-        for column, saved in zip(self._columns(), state["columns"]):
-            column.copy_(saved)
+        for name, tensor in own.items():
+            tensor.copy_(state[prefix + name])
+        self.added = int(state[prefix + "added"])
+
+
+def put(table: Tensor, dim: int, values: Tensor, placement: Placement) -> None:
+    """Write `values` along `dim` of a table."""
+    if "moved" in placement:
+        origins, targets = placement["moved"].unbind()
+        table.index_copy_(dim, targets, table.index_select(dim, origins))
+    table.index_copy_(
+        dim, placement["slots"], values.index_select(dim, placement["rows"]) if "rows" in placement else values
+    )

@@ -1,37 +1,48 @@
 """A memory bank: one stored feature for each sample, written by the query encoder. There is no key encoder."""
 
-from moco.config.schema import Config
-from moco.data.batches import Batch, Batches
+from typing import Any
+
+from moco.data.plan import Plan
 from moco.distributed.collectives import gather
-from moco.methods.contrast import combine
-from moco.methods.method import Method, Outcome
+from moco.losses.tally import Metrics
+from moco.methods.batch import Batch
+from moco.methods.contrast import Contrast
+from moco.methods.method import Cover, Loss, Method, Outcome
 from moco.methods.store import Store
-from moco.methods.stored_losses import STORED_LOSSES
 from moco.models.encoder import Encoder
 
 
 class Bank(Method):
-    view_count = 1
+    """Without labels, a query's positive is its sample's own stored row."""
 
-    def __init__(self, config: Config, encoder: Encoder, batches: Batches) -> None:
-        super().__init__(config, encoder, batches)
-        self.store = Store(config, encoder, batches)
+    views = (0,)
+    capturable = True
+
+    def __init__(self, encoder: Encoder, contrast: Contrast, loss: Loss, store: Store, labelled: bool) -> None:
+        super().__init__(encoder, contrast)
+        self.loss, self.store, self.labelled = loss, store, labelled
+
+    def begin(self, step: int, cover: Cover) -> None:
+        self.store.fill(cover, encoded=step - 1)
 
     def forward(self, batch: Batch) -> Outcome:
-        self.store.fill_bank(batch.step)
         queries = self.encode(batch, 0)  # (B, D)
         staleness = self.store.maintain(batch, queries, keys=None)
-        candidates = self.store.candidates(batch.step)
-        if self.settings.name == "moco":  # the positive is the sample's own stored row
-            own = self.store.bucket.lookup(batch.ids[batch.mine])
-            term = self.contrast.info_nce(batch, queries, own, candidates, mask_own=True)
-        else:
-            term = STORED_LOSSES[self.settings.name](self, batch, queries, None, candidates)
-        loss, metrics = combine([term], self.settings.loss_scale, queries, batch)
-        return Outcome(loss, metrics | staleness, queries.detach())
+        own = None if self.labelled else self.store.bucket.features[batch.planned["placement"]["slots"][batch.mine]]
+        loss = self.loss(queries, own, self.store.candidates(batch, None, mask_own=not self.labelled))
+        return self.outcome(batch, loss, queries, staleness, queries.detach())
 
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
-        self.store.add(gather(outcome.stored), batch, 0)
+        self.store.add(batch, {0: gather(outcome.stored)})
+
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        return self.store.plan(plan)
+
+    def note(self, plan: Plan) -> Metrics:
+        return self.store.note(plan)
 
     def measures(self, step: int) -> bool:
         return self.store.measures(step)
+
+    def obstacle(self) -> str | None:
+        return super().obstacle() or self.store.obstacle()

@@ -1,44 +1,32 @@
 """WAVE++'s loss: a sample against the encoded descriptions of every class seen so far."""
 
-import numpy as np
+from collections.abc import Callable
 
-from moco.config.schema import Config
-from moco.data.batches import Batch, Batches
+import numpy as np
+from torch import Tensor
+
 from moco.data.draws import Stream, hashed
-from moco.device import upload
-from moco.errors import MocoError
-from moco.losses.labelled import any_positive_loss
-from moco.losses.logits import same
-from moco.methods.contrast import combine
+from moco.losses.labelled import description_loss
+from moco.losses.selection import Tags
+from moco.methods.batch import Batch
+from moco.methods.contrast import Contrast
 from moco.methods.method import Method, Outcome
-from moco.methods.tally import Metrics
 from moco.models.encoder import Encoder
+
+Described = Callable[[int], tuple[Tensor, Tensor]]  # for a step, the texts of the classes so far and their labels
 
 
 class Descriptions(Method):
-    view_count = 1
+    views = (0,)
 
-    def __init__(self, config: Config, encoder: Encoder, batches: Batches) -> None:
-        super().__init__(config, encoder, batches)
-        texts, labels = batches.source.descriptions, batches.source.labels
-        if texts is None or texts.labels is None or labels is None:
-            raise MocoError("method.name=descriptions needs a labels file with a description for every class.")
-        if config.model.head_norm:
-            raise MocoError(
-                "method.name=descriptions cannot group its descriptions for BatchNorm. Unset model.head_norm."
-            )
-        seen = [np.flatnonzero(np.isin(texts.labels, labels[stage.pool])) for stage in batches.order.stages]
-        self.seen = [(texts.read(rows), upload(texts.labels[rows], batches.device)) for rows in seen]
+    def __init__(self, encoder: Encoder, contrast: Contrast, temperature: float, described: Described) -> None:
+        super().__init__(encoder, contrast)
+        self.temperature, self.described = temperature, described
 
     def forward(self, batch: Batch) -> Outcome:
-        queries = self.encode(batch, 0)
-        inputs, labels = self.seen[self.batches.order.stage_index(batch.step)]
-        seeds = hashed(self.config.seed, Stream.DESCRIPTIONS, batch.step, np.arange(len(inputs)))
-        logits = queries @ self.encoder(inputs, seeds).T / self.settings.temperature  # every rank encodes them all
-        own = same(batch.tags.labels[batch.mine], labels)
-        metrics: Metrics = {
-            "chance": (len(labels) / own.sum(1)).log().mean(),
-            "pair_accuracy": 100 * own.gather(1, logits.argmax(1, keepdim=True)).float().mean(),
-            "negatives": (~own).sum(1).float().mean(),
-        }
-        return Outcome(*combine([(any_positive_loss(logits, own), metrics)], self.settings.loss_scale, queries, batch))
+        queries, (texts, labels) = self.encode(batch, 0), self.described(batch.plan.step)
+        seeds = hashed(self.contrast.seed, Stream.DESCRIPTIONS, batch.plan.step, np.arange(len(texts)))
+        features = self.encoder(texts, seeds)  # every rank encodes them all
+        candidates = self.contrast.candidates(batch, features, Tags.of(features, labels=labels))
+        loss = description_loss(queries, candidates.queries.labels, candidates, temperature=self.temperature)
+        return self.outcome(batch, loss, queries)

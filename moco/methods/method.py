@@ -1,19 +1,24 @@
 """What the trainer asks of an objective, and the steps that objectives share."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moco.config.schema import Config
-from moco.data.batches import Batch, Batches
-from moco.device import upload
-from moco.distributed.collectives import gather, shuffle
+from moco.data.plan import Plan
+from moco.distributed.collectives import gather
+from moco.losses.candidates import Candidates
+from moco.losses.logits import spread
+from moco.losses.selection import Tags
+from moco.losses.tally import Metrics
+from moco.methods.batch import Batch
 from moco.methods.contrast import Contrast
-from moco.methods.tally import Metrics
 from moco.models.encoder import Encoder
+
+Cover = Iterable[tuple[Plan, Tensor]]  # view 0 of every sample of a stage, made only if read
+Loss = Callable[[Tensor, Any, Candidates], Tensor]  # of queries, their keys (or None) and candidates
 
 
 @dataclass
@@ -24,17 +29,24 @@ class Outcome:
 
 
 class Method(nn.Module):
-    view_count = 2
+    """`forward` and `after_step` are the step, on the device. `plan` and `note` run on the host, before and after."""
 
-    def __init__(self, config: Config, encoder: Encoder, batches: Batches) -> None:
+    views: Sequence[int] = (0, 1)  # made in the batch's order
+    key_views: Sequence[int] = ()  # made in a shuffled order, for a key encoder
+    columns = 1  # in-batch candidates for each sample
+    # Whether the step reads no value back, and takes all that differs between steps from `plan`.
+    capturable = False
+
+    def __init__(self, encoder: Encoder, contrast: Contrast) -> None:
         super().__init__()
-        self.config, self.settings, self.encoder, self.batches = config, config.method, encoder, batches
-        self.contrast = Contrast(config, batches.device)
+        self.encoder, self.contrast = encoder, contrast
 
-    @property
-    def passes(self) -> int:
-        """Forward passes of an encoder for each sample of a batch."""
-        return self.view_count * (1 + self.settings.symmetric)
+    def begin(self, step: int, cover: Cover) -> None:
+        """Before a stage of training starts at `step`."""
+
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        """Arrays for `batch.planned`. A change of their shapes, or of any other value here, needs another graph."""
+        return self.contrast.plan(plan.step, self.columns * len(plan.ids))
 
     def forward(self, batch: Batch) -> Outcome:
         raise NotImplementedError
@@ -42,37 +54,34 @@ class Method(nn.Module):
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
         """Runs after the optimiser step."""
 
+    def note(self, plan: Plan) -> Metrics:
+        """Bring the host's records up to date, and give its metrics for a logged step."""
+        return {}
+
     def measures(self, step: int) -> bool:
         """Whether this step yields metrics that must be logged whatever `train.log_every` is."""
         return False
 
+    def obstacle(self) -> str | None:
+        """Why the step cannot be captured, if so."""
+        if not self.capturable:
+            return f"{type(self).__name__} is not marked as capturable"
+        return "dropout is seeded on the host for each group" if self.encoder.has_dropout else None
+
     def encode(self, batch: Batch, view: int) -> Tensor:
         """This rank's projections of one view, with gradient."""
-        return self.encoder(batch.views[view], batch.seeds[view][batch.mine], view)
+        return self.encoder(batch.views[view], batch.seeds(view), view)
 
+    def in_batch(self, batch: Batch, features: Tensor, tags: Tags | None = None, **more: Any) -> Candidates:
+        """`features` begin with one for each sample of the global batch."""
+        own = torch.arange(batch.mine.start, batch.mine.stop, device=features.device)
+        return self.contrast.candidates(batch, features, tags or batch.tags, own=own, **more)
 
-class KeyEncoder(nn.Module):
-    """The momentum copy of a query encoder. At momentum 0 that is the query encoder itself, so none is made."""
-
-    def __init__(self, query_encoder: Encoder, momentum: float) -> None:
-        super().__init__()
-        self.copy = query_encoder.momentum_copy() if momentum else None
-        self._leader = (query_encoder,)  # in a tuple, to stay out of this module's state
-
-    @property
-    def encoder(self) -> Encoder:
-        return self.copy or self._leader[0]
-
-    @torch.no_grad()
-    def forward(self, batch: Batch, view: int, order: np.ndarray) -> Tensor:
-        """Keys of the global batch in `order`, which decides their BatchNorm groups."""
-        inputs, seeds = shuffle(batch.views[view], order), batch.seeds[view][order[batch.mine]]
-        return gather(self.encoder(inputs, seeds, view, track=self.copy is not None))
-
-    def follow(self, momentum: float) -> None:
-        if self.copy is not None:
-            self.copy.follow(self._leader[0], momentum)
-
-
-def unshuffle(keys: Tensor, order: np.ndarray) -> Tensor:
-    return keys[upload(np.argsort(order), keys.device)]
+    def outcome(
+        self, batch: Batch, loss: Tensor, queries: Tensor, metrics: Metrics | None = None, stored: Any = None
+    ) -> Outcome:
+        """The loss scaled, with what it has logged."""
+        scale, logged = self.contrast.scale, {}
+        if batch.log is not None:
+            logged = batch.log.metrics(scale) | {"spread": spread(gather(queries.detach()))} | (metrics or {})
+        return Outcome(loss if scale == 1 else scale * loss, logged, stored)

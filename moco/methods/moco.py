@@ -1,47 +1,61 @@
 """Momentum contrast: queries against their keys and a queue of earlier keys."""
 
-from torch import Tensor
+from typing import Any
 
-from moco.config.schema import Config
-from moco.data.batches import Batch, Batches
-from moco.methods.contrast import Candidates, Term, combine
-from moco.methods.method import KeyEncoder, Method, Outcome, unshuffle
-from moco.methods.store import Store
-from moco.methods.stored_losses import STORED_LOSSES
+from moco.data.plan import Plan
+from moco.losses.tally import Metrics
+from moco.methods.batch import Batch
+from moco.methods.contrast import Contrast
+from moco.methods.keys import KeyEncoder
+from moco.methods.method import Loss, Method, Outcome
+from moco.methods.negatives import Negatives
 from moco.models.encoder import Encoder
 
 
 class MoCo(Method):
-    """The loss is InfoNCE, SupCon or CPL. With negatives.strategy=batch, the batch's keys replace the queue."""
+    """The loss, the key encoder and the negatives are independent.
 
-    def __init__(self, config: Config, encoder: Encoder, batches: Batches) -> None:
-        super().__init__(config, encoder, batches)
-        self.key_encoder = KeyEncoder(encoder, config.method.momentum)
-        self.store = Store(config, self.key_encoder.encoder, batches) if config.stores_features else None
-        self.directions = [(0, 1), (1, 0)] if config.method.symmetric else [(0, 1)]  # (query view, key view)
+    `loss` is InfoNCE, SupCon or CPL. `store` is a queue, or the batch's own keys. With `symmetric`, the views swap too.
+    """
+
+    capturable = True
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        contrast: Contrast,
+        loss: Loss,
+        key_encoder: KeyEncoder,
+        store: Negatives,
+        symmetric: bool,
+    ) -> None:
+        super().__init__(encoder, contrast)
+        self.loss, self.key_encoder, self.store = loss, key_encoder, store
+        self.views, self.key_views = ((0, 1), (1, 0)) if symmetric else ((0,), (1,))
 
     def forward(self, batch: Batch) -> Outcome:
-        queries = [self.encode(batch, view) for view, _ in self.directions]  # each (B, D)
-        orders = {view: self.batches.shuffle(batch.step, view) for _, view in self.directions}
-        shuffled = {view: self.key_encoder(batch, view, order) for view, order in orders.items()}  # no gradient
-        keys = [unshuffle(shuffled[view], order) for view, order in orders.items()]
-        staleness = self.store.maintain(batch, queries[0], keys[0]) if self.store else {}
-        terms = [self._term(batch, q, k) for q, k in zip(queries, keys)]
-        loss, metrics = combine(terms, self.settings.loss_scale, queries[0], batch)
-        return Outcome(loss, metrics | staleness, [(shuffled[view], view, orders[view]) for view in sorted(orders)])
-
-    def _term(self, batch: Batch, queries: Tensor, keys: Tensor) -> Term:
-        if self.store is None:
-            return self.contrast.info_nce(batch, queries, keys[batch.mine], Candidates(keys, batch.tags), mask_own=True)
-        return STORED_LOSSES[self.settings.name](
-            self, batch, queries, keys[batch.mine], self.store.candidates(batch.step)
+        key_pass = self.key_encoder(batch, self.store.riders(batch))
+        queries = [self.encode(batch, view) for view in self.views]  # each (B, D)
+        keys = key_pass()  # each (N, D) over all ranks, no gradient
+        positives = [keys.ordered[view] for view in self.key_views]
+        staleness = self.store.maintain(batch, queries[0], positives[0], keys.riders)
+        first, *others = (
+            self.loss(q, k[batch.mine], self.store.candidates(batch, k)) for q, k in zip(queries, positives)
         )
+        return self.outcome(batch, sum(others, first), queries[0], staleness, keys.shuffled)
 
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
-        self.key_encoder.follow(self.settings.momentum)
-        if self.store:
-            for keys, view, order in outcome.stored:
-                self.store.add(keys, batch, view, order)
+        self.key_encoder.follow()
+        self.store.add(batch, outcome.stored)
+
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        return self.store.plan(plan)
+
+    def note(self, plan: Plan) -> Metrics:
+        return self.store.note(plan)
 
     def measures(self, step: int) -> bool:
-        return self.store is not None and self.store.measures(step)
+        return self.store.measures(step)
+
+    def obstacle(self) -> str | None:
+        return super().obstacle() or self.store.obstacle()

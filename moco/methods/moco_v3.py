@@ -1,34 +1,46 @@
 """MoCo v3: a predictor, a rising momentum, and the batch's keys as negatives."""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from moco.config.schema import Config
-from moco.data.batches import Batch, Batches
+from moco.data.plan import Plan
+from moco.device import beside
 from moco.distributed.collectives import gather
-from moco.methods.contrast import combine
+from moco.losses.in_batch import moco_v3_loss
+from moco.methods.batch import Batch
+from moco.methods.contrast import Contrast
 from moco.methods.method import Method, Outcome
-from moco.methods.pairs import pick_own
 from moco.models.encoder import Encoder
 
 
 class MoCoV3(Method):
-    passes = 4
+    capturable = True
 
-    def __init__(self, config: Config, encoder: Encoder, batches: Batches) -> None:
-        super().__init__(config, encoder, batches)
+    def __init__(self, encoder: Encoder, contrast: Contrast, temperature: float, momentum: float, steps: int) -> None:
+        super().__init__(encoder, contrast)
         self.key_encoder = encoder.momentum_copy()
+        self.temperature, self.first_momentum, self.steps = temperature, momentum, steps
 
     def momentum(self, step: int) -> float:
-        return 1 - (1 - self.settings.momentum) * (1 + math.cos(math.pi * step / self.batches.order.steps)) / 2
+        return 1 - (1 - self.first_momentum) * (1 + math.cos(math.pi * step / self.steps)) / 2
+
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        return super().plan(plan) | {"pull": np.array(1 - self.momentum(plan.step + 1), dtype=np.float32)}
+
+    @torch.no_grad()
+    def _keys(self, batch: Batch) -> dict[int, Tensor]:
+        return {view: self.key_encoder(batch.views[view], batch.seeds(view), view) for view in (1, 0)}
 
     def forward(self, batch: Batch) -> Outcome:
-        queries = [self.encode(batch, view) for view in (0, 1)]
-        with torch.no_grad():
-            keys = [gather(self.key_encoder(batch.views[v], batch.seeds[v][batch.mine], v)) for v in (1, 0)]
-        terms = [pick_own(self, batch, q, k) for q, k in zip(queries, keys)]
-        return Outcome(*combine(terms, 2 * self.settings.temperature * self.settings.loss_scale, queries[0], batch))
+        key_pass = beside(lambda: self._keys(batch), batch.ids.device, len(batch.views[0]) >= self.encoder.group_size)
+        queries = self.encode(batch, 0), self.encode(batch, 1)
+        keys = key_pass()
+        everyone = self.in_batch(batch, gather(keys[0])), self.in_batch(batch, gather(keys[1]))
+        return self.outcome(batch, moco_v3_loss(queries, everyone, self.temperature), queries[0])
 
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
-        self.key_encoder.follow(self.encoder, self.momentum(batch.step + 1))
+        self.key_encoder.follow(self.encoder, batch.planned["pull"])

@@ -1,36 +1,44 @@
 """Each first view must pick its second out of the batch: SimCSE and multiple-negatives ranking."""
 
-import torch
-from torch import Tensor
+from typing import Any
 
-from moco.config.schema import Config
-from moco.data.batches import Batch, Batches
+import numpy as np
+import torch
+
+from moco.data.plan import Plan
 from moco.distributed.collectives import gather
 from moco.errors import MocoError
-from moco.methods.contrast import Term, combine
+from moco.losses.in_batch import in_batch
+from moco.losses.selection import Tags
+from moco.methods.batch import Batch
+from moco.methods.contrast import Contrast
 from moco.methods.method import Method, Outcome
 from moco.models.encoder import Encoder
 
 
-def pick_own(method: Method, batch: Batch, queries: Tensor, keys: Tensor, scale: Tensor | None = None) -> Term:
-    """`keys` are the global batch's second views, perhaps followed by its hard negatives."""
-    similarity, count = queries @ keys.T, len(batch.ids)
-    columns = torch.arange(len(keys), device=keys.device)
-    positive = columns[batch.mine, None] == columns
-    tags = batch.tags + batch.tags.unknown() if len(keys) > count else batch.tags
-    offered = (columns >= count).expand_as(positive) if method.config.negatives.strategy == "given" else None
-    logits = None if scale is None else similarity * scale
-    return method.contrast.dense(batch, similarity, positive, batch.tags[batch.mine], tags, offered, logits)
-
-
 class Pairs(Method):
-    def __init__(self, config: Config, encoder: Encoder, batches: Batches) -> None:
-        super().__init__(config, encoder, batches)
-        self.view_count = batches.source.view_count
-        if config.negatives.strategy == "given" and self.view_count < 3:
+    """A third view is a hard negative. With `given_only`, those are the only negatives."""
+
+    capturable = True
+
+    def __init__(
+        self, encoder: Encoder, contrast: Contrast, temperature: float, view_count: int, given_only: bool
+    ) -> None:
+        super().__init__(encoder, contrast)
+        if given_only and view_count < 3:
             raise MocoError("negatives.strategy=given needs data with negatives of its own (see columns.negative).")
+        self.temperature, self.given_only = temperature, given_only
+        self.views, self.columns = range(view_count), view_count - 1
+
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        return super().plan(plan) | {"third": np.full_like(plan.content, -1) if plan.third is None else plan.third}
 
     def forward(self, batch: Batch) -> Outcome:
-        queries = self.encode(batch, 0)
-        keys = torch.cat([gather(self.encode(batch, view)) for view in range(1, self.view_count)])
-        return Outcome(*combine([pick_own(self, batch, queries, keys)], self.settings.loss_scale, queries, batch))
+        queries, tags, offered = self.encode(batch, 0), batch.tags, None
+        keys = torch.cat([gather(self.encode(batch, view)) for view in self.views[1:]])
+        if self.columns > 1:
+            tags = tags + Tags(batch.planned["third"], torch.full_like(tags.labels, -1))
+        if self.given_only:
+            offered = torch.arange(len(keys), device=keys.device) >= len(batch.ids)
+        loss = in_batch(queries, self.in_batch(batch, keys, tags, offered=offered), self.temperature)
+        return self.outcome(batch, loss, queries)

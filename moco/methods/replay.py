@@ -1,14 +1,17 @@
 """Encoding stored entries again, from the very views and groups that made them."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from moco.data.batches import Batches
 from moco.device import upload
-from moco.distributed.collectives import gather_shares, my_share
+from moco.distributed.collectives import gather, my_share, world_size
 from moco.memory.bucket import Entries
 from moco.models.encoder import Encoder
+
+Remake = Callable[[np.ndarray], tuple[Tensor, np.ndarray]]  # groups as rows (view, step, group) -> inputs and seeds
 
 
 class Replay:
@@ -17,33 +20,41 @@ class Replay:
     BatchNorm runs in training mode on each group's own statistics, and its running statistics stay as they are.
     """
 
-    def __init__(self, encoder: Encoder, batches: Batches, shuffled: bool) -> None:
-        self.encoder, self.batches, self.shuffled = encoder, batches, shuffled
+    def __init__(self, encoder: Encoder, remake: Remake, batch_size: int, device: torch.device) -> None:
+        self.encoder, self.remake, self.batch_size, self.device = encoder, remake, batch_size, device
+        self._at_once = max(1, batch_size // world_size() // encoder.group_size)  # groups, on one rank
         self._recent: dict[bytes, tuple[Tensor, np.ndarray]] = {}
 
-    def _inputs(self, origins: np.ndarray, view: int) -> tuple[Tensor, np.ndarray]:
-        """The last two requests are kept, since transport asks for the same anchors at every step."""
-        name = origins.tobytes() + bytes([view])
-        found = self._recent.pop(name, None) or self.batches.groups(
-            origins, view, self.encoder.group_size, self.shuffled
-        )
-        self._recent = dict([*self._recent.items(), (name, found)][-2:])
-        return found
+    def _groups(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
+        """The entries' groups, sorted by view, and each entry's row among all their members."""
+        views = entries.views.numpy()
+        _, member, group = np.unique(entries.cohorts() + (views << 60), return_index=True, return_inverse=True)
+        origins = np.stack([views, entries.steps.numpy(), entries.groups.numpy()], 1)[member]
+        return origins, group * self.encoder.group_size + entries.positions.numpy()
 
-    @torch.no_grad()
+    def _share(self, origins: np.ndarray) -> tuple[Tensor, np.ndarray, int]:
+        """This rank's inputs, seeds and view. The last group is repeated until all ranks have as many."""
+        padded = np.pad(origins, ((0, -len(origins) % world_size()), (0, 0)), mode="edge")
+        mine = padded[my_share(len(padded))]
+        name = mine.tobytes()
+        found = self._recent.pop(name, None) or self.remake(mine)
+        # The last two are kept, since transport asks for the same anchors at every step.
+        self._recent = dict([*self._recent.items(), (name, found)][-2:])
+        return *found, int(origins[-1, 0])  # stored views that differ share a tower
+
+    def prepare(self, entries: Entries) -> tuple[Tensor, np.ndarray, int, np.ndarray]:
+        """The arguments of `encode`, and the rows of all ranks' results that are these entries."""
+        origins, pick = self._groups(entries)
+        return *self._share(origins), pick
+
+    def encode(self, inputs: Tensor, seeds: np.ndarray, view: int) -> Tensor:
+        each = self._at_once * self.encoder.group_size
+        parts = [slice(start, start + each) for start in range(0, len(inputs), each)]
+        return torch.cat([self.encoder.again(inputs[part], seeds[part], view) for part in parts])
+
     def __call__(self, entries: Entries) -> Tensor:
-        size, device = self.encoder.group_size, self.batches.device
-        # Sorted by view, so that a view's groups are encoded together.
-        _, member, group = np.unique(
-            entries.cohorts() + (entries.views.numpy() << 60), return_index=True, return_inverse=True
-        )
-        mine = entries[member[my_share(len(member))]]
-        origins, views = torch.stack([mine.steps, mine.groups], 1).numpy(), mine.views.numpy()
-        at_once = max(1, len(range(self.batches.size)[my_share(self.batches.size)]) // size)
-        parts = [torch.empty(0, self.encoder.dim, device=device)]
-        for view in np.unique(views).tolist():
-            own = origins[views == view]
-            for start in range(0, len(own), at_once):
-                parts.append(self.encoder(*self._inputs(own[start : start + at_once], view), view, track=False))
-        features = gather_shares(torch.cat(parts).view(len(mine), size, self.encoder.dim), len(member))
-        return features.flatten(0, 1)[upload(group * size + entries.positions.numpy(), device)]
+        (origins, pick), each = self._groups(entries), self._at_once * world_size()
+        parts = [
+            gather(self.encode(*self._share(origins[start : start + each]))) for start in range(0, len(origins), each)
+        ]
+        return torch.cat(parts)[upload(pick, self.device)]

@@ -1,144 +1,146 @@
 """A feature bucket at work in training: filled, refreshed, measured and offered as negatives."""
 
-import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from moco.config.schema import Config, Refresh
-from moco.data.batches import Batch, Batches
 from moco.data.draws import Stream, permutation
-from moco.device import Stopwatch, upload
-from moco.distributed.collectives import gather
+from moco.data.plan import Plan
+from moco.device import Stopwatch
+from moco.distributed.collectives import gather, my_share
+from moco.losses.candidates import Candidates
 from moco.losses.selection import Tags
-from moco.memory import policies
-from moco.memory.bucket import FeatureBucket
+from moco.losses.tally import Metrics, matches
+from moco.memory.bucket import Entries, FeatureBucket
 from moco.memory.staleness import Present, measure_age, measure_drift
-from moco.methods.contrast import Candidates
-from moco.methods.replay import Replay
-from moco.methods.tally import Metrics, matches
-from moco.models.encoder import Encoder
-
-log = logging.getLogger("moco")
-
-
-def _policy(settings: Refresh) -> policies.Policy | None:
-    return {
-        "none": None,
-        "oldest": policies.Oldest(settings.budget),
-        "hardest": policies.Hardest(settings.budget),
-        "full": policies.Full(),
-        "moments": policies.Moments(),
-        "transport": policies.Transport(settings.budget, settings.ridge),
-    }[settings.policy]
+from moco.methods.batch import Batch
+from moco.methods.contrast import Contrast
+from moco.methods.keys import Riders
+from moco.methods.method import Cover
+from moco.methods.negatives import Negatives
+from moco.methods.refresher import Refresher
 
 
-class Store(nn.Module):
-    """A module only so that its state is saved with the method's. It has no buffers for DDP to broadcast."""
+class Store(Negatives):
+    """Each step is offered `sample` of the entries, with logits that shrink by `decay` for each step of age.
 
-    def __init__(self, config: Config, filler: Encoder, batches: Batches) -> None:
-        super().__init__()
-        queue, samples = config.queue, batches.source.size
-        self.config, self.batches, self.is_bank = config, batches, queue.kind == "bank"
-        self.bucket = FeatureBucket(
-            samples if self.is_bank else queue.size,
-            filler.dim,
-            address="id" if self.is_bank else "fifo",
-            group_size=config.group_size,
-            normalised=filler.normalise,
-            init=queue.init,
-            waiting=queue.delay * batches.size * (1 + config.method.symmetric),
-            device=batches.device,
-            seed=config.seed,
-        )
-        self.replay = Replay(filler, batches, shuffled=not self.is_bank)
-        self.policy = _policy(config.refresh)
-        self.set_extra_state({"refresh_samples": 0, "refresh_seconds": 0.0, "staleness_seconds": 0.0})
-        if self.bucket.size > samples:
-            log.warning(
-                "queue.size (%d) exceeds the %d training samples, so every query meets its own sample there. %s",
-                queue.size,
-                samples,
-                "Those keys are masked." if queue.mask_same_id else "Set queue.mask_same_id=true to mask those keys.",
-            )
+    Drift and harm are measured on `groups` groups, each `every` steps. `content` is a `Planner`'s, on the device.
+    """
 
-    def add(self, features: Tensor, batch: Batch, view: int, order: np.ndarray | slice = slice(None)) -> None:
-        """`features` are the global batch's, in `order`."""
-        # On a GPU, divergence is noticed a few steps late. Until then it must not reach the store.
-        finite = features.detach().nan_to_num(0.0, 0.0, 0.0)
-        encoded = batch.step if batch.step >= 0 else self.batches.order.stage(batch.step).steps.start - 1
-        self.bucket.add(finite, batch.ids[order], batch.step, labels=batch.labels[order], view=view, encoded=encoded)
+    def __init__(
+        self,
+        contrast: Contrast,
+        bucket: FeatureBucket,
+        refresher: Refresher,
+        *,
+        sample: int | None = None,
+        decay: float = 1.0,
+        every: int = 0,
+        groups: int = 8,
+        content: Tensor | None = None,
+    ) -> None:
+        super().__init__(contrast)
+        self.bucket, self.refresher = bucket, refresher
+        self.sample = sample if sample and sample < bucket.size else None
+        self.decay, self.every, self.groups = decay, every, groups
+        # The last row answers for id −1, which is no sample.
+        self.content = None if content is None else torch.cat([content, torch.full_like(content[:1], -1)])
+        self.measuring = Stopwatch(bucket.device)
 
     @torch.no_grad()
-    def fill_bank(self, step: int) -> None:
-        """A bank starts each stage anew, from one pass over the stage's samples."""
-        stage = self.batches.order.stage(step)
-        if step != stage.steps.start:
-            return
+    def fill(self, cover: Cover, encoded: int) -> None:
+        """Start anew from these views, dated to the step `encoded`."""
         self.bucket.clear()
-        if self.policy:
-            self.policy.load_state_dict({})
-        for batch in self.batches.stream(stage.cover, view_count=1):
-            self.add(gather(self.replay.encoder(batch.views[0], batch.seeds[0][batch.mine], track=False)), batch, 0)
+        self.refresher.restart()
+        for plan, views in cover:
+            features = gather(self.refresher.replay.encoder.again(views, plan.seeds[0][my_share(len(plan.ids))], 0))
+            self.bucket.add(features, plan.ids, plan.step, labels=plan.labels, encoded=encoded)
 
-    def measures(self, step: int) -> bool:
-        every = self.config.staleness.every
-        return every > 0 and (step + 1) % every == 0
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        bucket, orders = self.bucket, sorted(plan.shuffles.items()) or [(0, np.arange(len(plan.ids)))]
+        parts = [bucket.describe(plan.ids[order], plan.labels[order], plan.step, view) for view, order in orders]
+        entries = Entries(torch.from_numpy(np.concatenate([part.table.numpy() for part in parts])))
+        self._arriving = entries, bucket.place_entries(entries)
+        width = self.sample or bucket.size
+        count = min(len(bucket), width)
+        planned = {"tags": entries.tags(), "placement": self._arriving[1], "refresh": self.refresher.plan(bucket, plan)}
+        if count < width:
+            planned["filled"] = np.array(count)
+        if self.sample:
+            drawn = permutation(len(bucket), self.contrast.seed, Stream.SAMPLE, plan.step)[:width]
+            planned["sample"] = np.sort(drawn) if count == width else np.arange(width)
+        if plan.logged:
+            planned["stored"] = np.array(max(1, len(bucket)))
+        plan.eager |= self.measures(plan.step)
+        return planned | self.contrast.plan(plan.step, count, width)
 
-    def maintain(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> Metrics:
-        """Refresh, then measure what the loss is about to see. `keys` are the global batch's; a bank has none."""
-        policy = self.policy if batch.step % self.config.refresh.every == 0 else None
+    def riders(self, batch: Batch) -> Riders | None:
+        return self.refresher.riders(batch)
+
+    def maintain(self, batch: Batch, queries: Tensor, keys: Tensor | None, riders: Tensor | None = None) -> Metrics:
+        bucket = self.bucket
         metrics: Metrics = {}
-        if policy or self.measures(batch.step):
-            everyone, temperature = gather(queries.detach()), self.config.method.temperature
-            if policy:
-                present = Present(batch.step, self.replay, everyone, everyone if keys is None else keys, temperature)
-                with self.refreshing.running():
-                    self.refresh_samples += policy.refresh(self.bucket, present)
-            if self.measures(batch.step):
-                positives = self.bucket.lookup(batch.ids) if keys is None else keys
-                present = Present(batch.step, self.replay, everyone, positives, temperature)
-                with self.measuring.running():
-                    metrics |= measure_drift(self.bucket, present, self.config.staleness.groups)
-        if batch.logged:
+        self.refresher.refresh(bucket, batch, queries, keys, riders)
+        if batch.plan.eager and self.measures(batch.plan.step):
+            positives = bucket.lookup(batch.plan.ids) if keys is None else keys
+            present = Present(
+                batch.plan.step, self.refresher.replay, gather(queries.detach()), positives, self.refresher.temperature
+            )
             with self.measuring.running():
-                metrics |= measure_age(self.bucket, batch.step, histogram=self.measures(batch.step))
-                own = matches(batch.tags.ids, self.bucket.ids).float().mean()
-            metrics |= {"own_sample_share": own / max(1, len(self.bucket)), **self._costs()}
-            metrics["queue_fill"] = len(self.bucket.entries[self.bucket.counted]) / self.bucket.size
+                metrics |= measure_drift(bucket, present, self.groups)
+        if batch.logged:
+            own = matches(batch.ids, bucket.tags[0, bucket.waiting :]).float().mean()
+            metrics["own_sample_share"] = own / batch.planned["stored"]
         return metrics
 
-    def candidates(self, step: int) -> Candidates:
-        bucket, sample, decay = self.bucket, self.config.queue.sample, self.config.method.age_decay
-        rows: slice | Tensor = slice(None)
-        if sample and sample < len(bucket):
-            rows = upload(
-                np.sort(permutation(len(bucket), self.config.seed, Stream.SAMPLE, step)[:sample]), bucket.device
-            )
-        weights = None if decay == 1 else upload((decay ** bucket.ages(step).double()).float(), bucket.device)[rows]
-        return Candidates(bucket.negatives[rows], Tags(bucket.ids, bucket.labels)[rows], weights)
+    def candidates(self, batch: Batch, keys: Any, mask_own: bool = False) -> Candidates:
+        bucket, rows = self.bucket, batch.planned.get("sample")
+        features, tags = bucket.features[bucket.waiting :], bucket.tags[:, bucket.waiting :]
+        if rows is not None:
+            features, tags = features.index_select(0, rows), tags.index_select(1, rows)
+        ids, labels, encoded = tags.unbind()
+        candidates = self.contrast.candidates(
+            batch,
+            features,
+            Tags(ids if self.content is None else self.content[ids], labels),
+            mask_own,
+            filled=batch.planned.get("filled"),
+            encoded=(encoded, batch.step),
+        )
+        return (
+            candidates
+            if self.decay == 1
+            else replace(candidates, weights=(self.decay ** candidates.ages.double()).float())
+        )
 
-    def _costs(self) -> dict[str, Any]:
-        return {
-            "refresh_samples": self.refresh_samples,
-            "refresh_seconds": self.refreshing.seconds,
-            "staleness_seconds": self.measuring.seconds,
-        }
+    def add(self, batch: Batch, features: dict[int, Tensor]) -> None:
+        # On a GPU, divergence is noticed a few steps late. Until then it must not reach the store.
+        finite = torch.cat([features[view] for view in sorted(features)]).nan_to_num_(0.0, 0.0, 0.0)
+        self.bucket.write(finite, batch.planned["tags"], batch.planned["placement"])
+
+    def note(self, plan: Plan) -> Metrics:
+        bucket = self.bucket
+        metrics: Metrics = {}
+        if plan.logged:  # of what the loss saw, so before the new keys are noted
+            with self.measuring.running(on_host=True):
+                metrics |= measure_age(bucket, plan.step, histogram=self.measures(plan.step))
+            metrics |= self.refresher.costs() | {"staleness_seconds": self.measuring.seconds}
+            metrics["queue_fill"] = len(bucket.entries[bucket.counted]) / bucket.size
+        bucket.note(*self._arriving)
+        return metrics
+
+    def measures(self, step: int) -> bool:
+        return self.every > 0 and (step + 1) % self.every == 0
+
+    def obstacle(self) -> str | None:
+        return self.refresher.obstacle()
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {
-            "bucket": self.bucket.state_dict(),
-            "policy": self.policy.state_dict() if self.policy else {},
-            **self._costs(),
-        }
+        return self.refresher.state_dict() | {"staleness_seconds": self.measuring.seconds}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.refresh_samples: int = state["refresh_samples"]
-        self.refreshing = Stopwatch(self.bucket.device, state["refresh_seconds"])
+        self.refresher.load_state_dict(state)
         self.measuring = Stopwatch(self.bucket.device, state["staleness_seconds"])
-        if "bucket" in state:
-            self.bucket.load_state_dict(state["bucket"])
-            if self.policy:
-                self.policy.load_state_dict(state["policy"])

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from moco.distributed.collectives import gather
+from moco.models.grouped_norm import grouped_norm, track
 
 
 @dataclass
@@ -16,8 +17,12 @@ class Grouping:
 
     groups: int = 1  # equal, consecutive groups in the input; 0: it is one rank's part of a single group
     first: int = 0  # which of the batch's groups comes first, when they are passed one at a time
-    total: int = 1  # groups in the batch
-    track: bool = True  # whether running statistics move
+    total: int = 1  # how many of the batch's groups, from the first, move the running statistics
+
+    @property
+    def tracked(self) -> int:
+        """How many of those are in the input."""
+        return max(0, min(max(1, self.groups), self.total - self.first))
 
 
 class GroupedBatchNorm(_BatchNorm):
@@ -34,27 +39,27 @@ class GroupedBatchNorm(_BatchNorm):
             self.add_module(name, layer)
 
     def forward(self, input: Tensor) -> Tensor:
+        groups, tracked = self.grouping.groups, self.grouping.tracked
+        running = (self.running_mean, self.running_var) if tracked else (None, None)
         if not self.training:
             output = F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
-        elif self.grouping.groups == 0 or torch.compiler.is_compiling():
+        elif groups == 0 or torch.compiler.is_compiling():
             output = self._by_formula(input)
+        elif groups == 1:
+            output = F.batch_norm(input, *running, self.weight, self.bias, True, self._rate(), self.eps)
         else:
-            parts = [self._one_group(part, index) for index, part in enumerate(input.chunk(self.grouping.groups))]
-            output = torch.cat(parts) if len(parts) > 1 else parts[0]
+            output = grouped_norm(input, self.weight, self.bias, *running, groups, tracked, self._rate(), self.eps)
         for layer in self.children():
             output = layer(output)
         return output
 
-    def _rate(self, first: int, count: int) -> float:
-        """The update rate for `count` groups that leaves every group of the batch with an equal weight."""
-        momentum = self.momentum or 0.0
-        each = momentum / self.grouping.total
-        return each * count / (1 - momentum + each * (first + count))
-
-    def _one_group(self, input: Tensor, index: int) -> Tensor:
-        running = (self.running_mean, self.running_var) if self.grouping.track else (None, None)
-        rate = self._rate(self.grouping.first + index, 1)
-        return F.batch_norm(input, *running, self.weight, self.bias, True, rate, self.eps)
+    def _rate(self) -> float:
+        """The update rate for the input's tracked groups that leaves every group of the batch with an equal weight."""
+        momentum, grouping = self.momentum or 0.0, self.grouping
+        each = momentum / max(1, grouping.total)
+        return grouping.tracked and each * grouping.tracked / (
+            1 - momentum + each * (grouping.first + grouping.tracked)
+        )
 
     def _by_formula(self, input: Tensor) -> Tensor:
         """The same result in plain operations, which a compiler can fuse and ranks can share."""
@@ -71,11 +76,8 @@ class GroupedBatchNorm(_BatchNorm):
             mean = means.mean(0)[None, None]
             variance = (variances + (means - mean[0]).square()).mean(0)[None, None]
             count *= len(means)
-        if self.grouping.track and self.running_mean is not None and self.running_var is not None:
-            with torch.no_grad():
-                rate = self._rate(self.grouping.first, groups)
-                self.running_mean.lerp_(mean.mean((0, 1)), rate)
-                self.running_var.lerp_(variance.mean((0, 1)) * (count / (count - 1)), rate)
+        if (tracked := self.grouping.tracked) and self.running_mean is not None and self.running_var is not None:
+            track(self.running_mean, self.running_var, mean[:tracked, 0], variance[:tracked, 0], count, self._rate())
         scale = (variance + self.eps).rsqrt()
         output = (values - mean) * (scale * self.weight) + self.bias if self.affine else (values - mean) * scale
         return output.to(input.dtype).view(channels_last.shape).movedim(-1, 1)

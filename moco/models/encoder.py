@@ -1,15 +1,18 @@
 """A backbone and its head, run so that any group of a batch can be encoded again with the same result."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from moco.losses.logits import precise, unit
 from moco.models.batchnorm import Grouping, group_batchnorm
+from moco.private import foreach
 
 
 def mlp(widths: Sequence[int], norm: bool = False, end_in_norm: bool = False) -> nn.Sequential:
@@ -27,6 +30,14 @@ class Tower(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.predictor(self.head(self.backbone(inputs)))
+
+
+Seeds = Sequence[int] | np.ndarray
+Run = Callable[[Tower, Tensor], Tensor]
+
+
+def run_tower(tower: Tower, inputs: Tensor) -> Tensor:
+    return tower(inputs)
 
 
 def _drops(layer: nn.Module) -> bool:
@@ -61,6 +72,8 @@ class Encoder(nn.Module):
         self.towers = nn.ModuleList(towers)
         self.dim, self.group_size, self.normalise, self.dtype = dim, group_size, normalise, dtype
         self.grouping = Grouping()
+        self.run: Run = run_tower  # for the first tower; it may be replaced by a compiled one
+        self.encoded = 0  # rows so far, stored views apart
         group_batchnorm(self, self.grouping)
         self._has_dropout = [any(map(_drops, tower.modules())) for tower in towers]
 
@@ -74,22 +87,35 @@ class Encoder(nn.Module):
     def _autocast(self, inputs: Tensor) -> torch.autocast:
         return torch.autocast(inputs.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def forward(self, inputs: Tensor, seeds: Sequence[int], view: int = 0, track: bool = True) -> Tensor:
-        """Projections (N, D) in float32. `seeds` has one entry a sample; a group's dropout takes its first."""
-        tower, grouping = self.tower(view), self.grouping
-        groups = len(inputs) // self.group_size
-        grouping.groups, grouping.first, grouping.total, grouping.track = groups, 0, max(1, groups), track
+    def _run(self, run: Run, inputs: Tensor, seeds: Seeds, view: int, tracked: int) -> Tensor:
+        """The first `tracked` rows move BatchNorm's running statistics."""
+        tower, grouping, size = self.tower(view), self.grouping, self.group_size
+        groups, total = len(inputs) // size, math.ceil(tracked / size)
+        grouping.groups, grouping.first, grouping.total = groups, 0, total
         with self._autocast(inputs):
             if self._has_dropout[-1 if view else 0]:
                 grouping.groups = min(1, groups)
                 parts = []
-                for grouping.first, part in enumerate(inputs.split(self.group_size)):
-                    with _seeded(inputs.device, int(seeds[grouping.first * self.group_size])):
+                for grouping.first, part in enumerate(inputs.split(size)):
+                    with _seeded(inputs.device, int(seeds[grouping.first * size])):
                         parts.append(tower(part))
                 output = torch.cat(parts)
             else:
-                output = tower(inputs)
+                output = run(tower, inputs) if tower is self.towers[0] else tower(inputs)
         return unit(output) if self.normalise else precise(output)
+
+    def forward(self, inputs: Tensor, seeds: Seeds, view: int = 0, track: bool = True, riders: int = 0) -> Tensor:
+        """Projections (N, D) in float32. `seeds` has one entry a sample; a group's dropout takes its first.
+
+        The last `riders` rows are stored views that come along to be encoded again, and leave no trace.
+        """
+        self.encoded += len(inputs) - riders
+        return self._run(self.run, inputs, seeds, view, track * (len(inputs) - riders))
+
+    @torch.no_grad()
+    def again(self, inputs: Tensor, seeds: Seeds, view: int) -> Tensor:
+        """Stored views on their own. They come in many shapes, so they are never compiled."""
+        return self._run(run_tower, inputs, seeds, view, 0)
 
     @torch.no_grad()
     def embed(self, inputs: Tensor, view: int = 0, layer: str = "backbone") -> Tensor:
@@ -107,8 +133,18 @@ class Encoder(nn.Module):
         return copy
 
     @torch.no_grad()
-    def follow(self, leader: "Encoder", momentum: float) -> None:
-        """The momentum update. BatchNorm's running statistics are not parameters, and stay this encoder's own."""
-        theirs = dict(leader.named_parameters())
-        names, own = zip(*self.named_parameters())
-        torch._foreach_lerp_(list(own), [theirs[name] for name in names], 1 - momentum)
+    def follow(self, leader: "Encoder", pull: float | Tensor) -> None:
+        """The momentum update: `pull` is 1 − momentum.
+
+        BatchNorm's running statistics are not parameters, and stay this encoder's own.
+        """
+        own, theirs = (
+            [p for tower in encoder.towers for part in (tower.backbone, tower.head) for p in part.parameters()]  # type: ignore[union-attr]
+            for encoder in (self, leader)
+        )
+        if isinstance(pull, Tensor):  # a fused lerp takes its weight only as a number
+            gaps = foreach("sub", theirs, own)
+            foreach("mul_", gaps, pull)
+            foreach("add_", own, gaps)
+        else:
+            foreach("lerp_", own, theirs, pull)

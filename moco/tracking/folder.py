@@ -14,7 +14,7 @@ from moco.config.parse import validate
 from moco.config.schema import Config
 from moco.errors import MocoError
 from moco.files import write_text
-from moco.formats import read_json
+from moco.formats import FORMAT, read_json
 
 MANIFEST = "sweep.json"
 Row = dict[str, Any]
@@ -55,7 +55,7 @@ class RunFolder:
         return saved
 
     def write_config(self, config: Config) -> None:
-        text = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump({"format": FORMAT, **config.model_dump()}, sort_keys=False, allow_unicode=True)
         if (
             self.config_file.exists()
             and not self.checkpoint.exists()

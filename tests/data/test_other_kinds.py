@@ -22,7 +22,7 @@ from moco.models.text import HEAD, TAIL
 from moco.tracking.folder import RunFolder
 from moco.trained import load_trained
 from tests.fixtures import RECIPES, WORDS, recipe_words, text_model, write_csv
-from tests.helpers import CPU, config, run, take_steps, trainer
+from tests.helpers import CPU, batch_at, config, run, take_steps, trainer
 from tests.methods.test_resume import assert_resumes_exactly
 
 INPUTS = {
@@ -87,9 +87,9 @@ def test_plain_sentences_and_hard_negatives_from_a_users_own_columns(data):
 
 def test_the_description_method_is_its_plain_function(data):
     text_model("still", dropout=0)
-    learner = trainer(recipe_words("fewrel_descriptions", data), "model.backbone=still").learner
-    method, batch = learner.method, learner.batches.request(0, 1)()
-    inputs, labels = method.seen[0]
+    built = trainer(recipe_words("fewrel_descriptions", data), "model.backbone=still")
+    method, batch = built.learner.method, batch_at(built, 0)
+    inputs, labels = method.described(0)
     expected = description_loss(method.encode(batch, 0), batch.tags.labels, method.encoder(inputs, []), labels, 0.1)
     torch.testing.assert_close(method(batch).loss, expected)
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -10,13 +11,17 @@ from tests.fixtures import RECIPES, recipe_words
 from tests.helpers import assert_identical, finish, run, untimed
 from tests.methods.cases import CASES, POLICIES
 
-ON = {2: [*CASES, "evaluated", *RECIPES], 4: ["moco", "moco_v3", "evaluated", *POLICIES]}
+ON = {2: [*CASES, "evaluated", "streamed", *RECIPES], 4: ["moco", "moco_v3", "evaluated", *POLICIES]}
+REPLAYED = ["moco", "moco_v3", "supcon", "cpl", "oldest", "streamed"]
+LONGER = "train.steps=38 train.batch_size=16 staleness.every=0"
 SHARED = "train.lr=0.003"  # rounding errors grow with the rate, and six steps must not hide a real difference
 
 
 def layers(name, data):
     if name in RECIPES:
         return [recipe_words(name, data)]
+    if name == "streamed":
+        return [SHARED, f"data.name=folder data.root={data}/captions data.stream=true", POLICIES["transport"]]
     return [SHARED, "eval.metrics=knn,prototype data.limit=131 eval.during=0" if name == "evaluated" else CASES[name]]
 
 
@@ -24,7 +29,10 @@ def layers(name, data):
 def jobs(tmp_path_factory, data):
     root = tmp_path_factory.mktemp("jobs")
     for processes, names in ON.items():
-        (root / "plan.json").write_text(json.dumps({str(root / f"{processes}-{n}"): layers(n, data) for n in names}))
+        plan = {str(root / f"{processes}-{n}"): layers(n, data) for n in names}
+        for name, graph in itertools.product(REPLAYED if processes == 2 else (), (True, False)):
+            plan[str(root / f"replayed-{name}-{graph}")] = [*layers(name, data), LONGER, f"train.graph={graph}"]
+        (root / "plan.json").write_text(json.dumps(plan))
         finish(torchrun(processes, "-m", "tests.distributed.worker", root / "plan.json"))
     return root
 
@@ -48,6 +56,13 @@ def test_the_process_count_changes_nothing_but_rounding(jobs, data, processes, n
         torch.testing.assert_close(
             states[0]["method"], untimed(torch.load(alone.checkpoint))["method"], atol=1e-3, rtol=1e-3
         )
+
+
+@pytest.mark.parametrize("name", REPLAYED)
+def test_two_ranks_replay_their_steps_bit_for_bit(jobs, name):
+    replayed, eager = (RunFolder(jobs / f"replayed-{name}-{graph}") for graph in (True, False))
+    assert replayed.summary()["captured"] and untimed(replayed.rows()) == untimed(eager.rows())
+    assert_identical(*(untimed(torch.load(f"{folder.path}.rank1.pt")) for folder in (replayed, eager)))
 
 
 def test_the_bytes_of_a_step_match_the_formula_in_the_docs():

@@ -4,11 +4,13 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from moco.distributed import collectives
-from moco.trainer.loop import Trainer
+from moco.training.loop import Trainer
 from tests.helpers import run
+from tests.recording import take_gpu_path
 
 
 def main(plan):
@@ -20,7 +22,10 @@ def main(plan):
 
     Trainer.run = keeping_state
     for out, layers in json.loads(Path(plan).read_text()).items():
-        run(*layers, f"out={out}")
+        with pytest.MonkeyPatch.context() as patch:
+            if "replayed" in out:
+                take_gpu_path(patch.setattr)
+            run(*layers, f"out={out}")
 
 
 if __name__ == "__main__":

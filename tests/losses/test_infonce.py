@@ -7,16 +7,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moco import Queue, info_nce
 from moco.losses import tiles
-from moco.losses.infonce import info_nce_terms
+from moco.losses.candidates import Candidates
 from moco.losses.logits import spread, unit
-from tests.helpers import finish, start
+from moco.losses.selection import Selection, Tags
 
 
 def textbook(queries, keys, negatives, temperature, ids=None, negative_ids=None, weights=None):
-    similarity = queries @ negatives.T * (1 if weights is None else weights)
+    similarity = queries @ negatives.T / temperature * (1 if weights is None else weights)
     if ids is not None:
         similarity = similarity.masked_fill((ids[:, None] == negative_ids) & (ids[:, None] >= 0), -math.inf)
-    logits = torch.cat([(queries * keys).sum(1, keepdim=True), similarity], 1) / temperature
+    logits = torch.cat([(queries * keys).sum(1, keepdim=True) / temperature, similarity], 1)
     return F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
 
 
@@ -46,23 +46,10 @@ def test_value_and_gradient_match_the_textbook_across_tiles(monkeypatch, dtype, 
     assert_matches_textbook(info_nce, tensors, temperature, options, tolerance)
 
 
-def test_the_pass_by_rows_matches_the_textbook(monkeypatch):
-    monkeypatch.setattr(tiles, "_BLOCK_ELEMENTS", 200)
-
-    def by_rows(*arguments, ids, negative_ids, weights):
-        def keep(_, rows):
-            return (ids[rows, None] != negative_ids) | (negative_ids < 0)
-
-        return info_nce_terms(*arguments, weights=weights, keep=keep)[0].mean()
-
-    tensors, options = problem(13, 50)
-    assert_matches_textbook(by_rows, tensors, 0.1, options, 1e-11)
-
-
 def test_a_query_whose_negatives_are_all_masked_has_no_loss():
     tensors, _ = problem(2, 5)
     options = {"ids": torch.tensor([3, 4]), "negative_ids": torch.full((5,), 3)}
-    assert info_nce_terms(*tensors, 0.1, **options)[0][0] == 0
+    assert info_nce(tensors[0][:1], tensors[1][:1], tensors[2], 0.1, **options | {"ids": options["ids"][:1]}) == 0
     assert_matches_textbook(info_nce, tensors, 0.1, options, 1e-11)
 
 
@@ -117,34 +104,28 @@ def test_spread_is_the_mean_cosine_distance():
     torch.testing.assert_close(spread(features), torch.pdist(unit(features)).square().mean() / 2)
 
 
-def check_kernel(device):
-    from moco.losses.kernel import fused
-
-    for batch, count, dim in ((70, 600, 24), (3, 1, 128)):
-        (queries, _, negatives), options = problem(batch, count, dim, torch.float32, device)
-        options["ids"][0] = options["negative_ids"][0] = 3
-        for extras in (options.values(), (None, None, None)):
-            expected = tiles.by_columns(queries / 0.07, negatives, *extras)
-            torch.testing.assert_close(fused(queries / 0.07, negatives, *extras), expected, atol=1e-4, rtol=1e-4)
-
-
-def test_the_triton_kernel_matches_the_tiles_under_its_interpreter():
-    pytest.importorskip("triton")
-    script = "from tests.losses.test_infonce import check_kernel; check_kernel('cpu'); print('same')"
-    assert "same" in finish(start("-c", script, TRITON_INTERPRET="1"))
+@pytest.mark.parametrize("selection", [Selection(same_id=True), Selection(same_id=True, max_similarity=2)])
+def test_a_learnt_temperature_gets_its_gradient_and_rows_not_yet_filled_do_not_count(monkeypatch, selection):
+    monkeypatch.setattr(tiles, "_BLOCK_ELEMENTS", 200)
+    (queries, keys, negatives), options = problem(13, 50)
+    ids, stored, weights = options.values()
+    tags = Tags.of(negatives, stored), Tags.of(queries, ids)
+    candidates = Candidates(negatives, *tags, filled=torch.tensor(41), weights=weights, selection=selection)
+    leaves = queries.requires_grad_(), keys.requires_grad_(), torch.tensor(0.1, dtype=torch.float64, requires_grad=True)
+    ours = info_nce(queries, keys, candidates, leaves[2])
+    expected = textbook(queries, keys, negatives[:41], leaves[2], ids, stored[:41], weights[:41])
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, leaves)) for loss in (ours, expected)))
 
 
-@pytest.mark.parametrize("precision", ["tf32", "tf32x3"])
-def test_the_triton_kernel_compiles_within_the_shared_memory_of_any_ampere_card(precision, monkeypatch, tmp_path):
-    triton = pytest.importorskip("triton")
-    from moco.losses import kernel
+def test_a_second_derivative_is_an_error():
+    (queries, keys, negatives), _ = problem(4, 8)
+    losses = [loss(queries.requires_grad_(), keys, negatives, 0.2) for loss in (info_nce, textbook)]
+    ours, expected = (torch.autograd.grad(loss, queries, create_graph=True)[0] for loss in losses)
+    torch.testing.assert_close(ours, expected)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(ours.square().sum(), queries)
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {"MASKED": True, "WEIGHTED": True, "PRECISION": precision, "WIDTH": 128}
-    constants |= {"ROWS": kernel.BLOCK_QUERIES[precision], "COLUMNS": kernel.BLOCK_NEGATIVES}
-    kinds = ["*fp32"] * 2 + ["*i64"] * 2 + ["*fp32"] * 4 + ["i32"] * 4 + ["constexpr"] * 6
-    source = triton.compiler.ASTSource(
-        kernel.softmax_kernel, dict(zip(kernel.softmax_kernel.arg_names, kinds)), constants
-    )
-    target = triton.backends.compiler.GPUTarget("cuda", 86, 32)
-    assert triton.compile(source, target, {"num_stages": 2}).metadata.shared <= 99 * 1024
+
+def test_it_compiles_as_one_graph():
+    tensors, options = problem(13, 300, dtype=torch.float32)
+    assert_matches_textbook(torch.compile(info_nce, backend="aot_eager", fullgraph=True), tensors, 0.1, options, 2e-4)

@@ -7,8 +7,8 @@ import torch
 from pytorch_metric_learning import losses as reference
 
 from moco import clip_loss, conpl, cpl, description_loss, in_batch, info_nce, moco_v3_loss, nt_xent, supcon
-from moco.losses.infonce import info_nce_terms
-from moco.losses.selection import highest
+from moco.losses.candidates import Candidates
+from moco.losses.selection import Selection, Tags, highest
 
 POINTS = dict(zip("ABCDEFGH", [(1, 0), (0.8, 0.6), (0.6, 0.8), (0, 1), (-0.6, 0.8), (-1, 0), (0.8, -0.6), (0.6, -0.8)]))
 
@@ -29,12 +29,17 @@ def basic(temperature=0.2, **options):
     return info_nce(v("A"), v("B"), v("CDF"), temperature, **options)
 
 
+def mined():
+    hardest = Candidates(v("CDF"), Tags.of(v("CDF")), Tags.of(v("A")), selection=Selection(count=2, mined=True))
+    return info_nce(v("A"), v("B"), hardest, 0.2)
+
+
 VIEWS = real([(1, 2, 3), (1, 0, -1)]), real([(2, 3, 4), (2, 1, -1)])
 EXAMPLES = {
     "infonce_0.07": (0.055854, lambda: basic(0.07)),
     "infonce_0.2": (0.326652, basic),
     "masked": (0.018271, lambda: basic(ids=n("1"), negative_ids=n("123"))),
-    "mined": (0.326563, lambda: info_nce_terms(v("A"), v("B"), v("CDF"), 0.2, keep=lambda s, _: highest(s, 2))[0]),
+    "mined": (0.326563, mined),
     "symmetric": (2.783425, lambda: sum(info_nce(v(q), v(k), v("CDFG"), 0.1) for q, k in (("AD", "BE"), ("BE", "AD")))),
     "moco_v3": (0.826096, lambda: moco_v3_loss((v("AD"), v("BE")), (v("GC"), v("CE")), 0.2)),
     "nt_xent_0.5": (0.262176, lambda: nt_xent(*VIEWS, 0.5)),

@@ -2,6 +2,7 @@ from collections import deque
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from moco import FeatureBucket, Queue, measure_age
@@ -60,3 +61,24 @@ def test_stored_keys_carry_no_gradient_and_bad_shapes_are_refused():
         queue.add(torch.ones(2, 3))
     with pytest.raises(ValueError, match="same length"):
         queue.add(torch.ones(2, 2), [1])
+
+
+class Owner(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.queue, self.bucket = Queue(200, 2), FeatureBucket(200, 2, address="id")
+
+
+def test_a_store_moves_and_is_saved_with_its_owner_but_is_no_buffer(tmp_path):
+    owner, restored, ids = Owner(), Owner(), np.arange(100, 0, -1)
+    owner.queue.add(keys_for(ids), ids)
+    owner.bucket.add(keys_for(ids), ids, 3, labels=ids % 2)
+    safetensors.torch.save_model(owner, tmp_path / "owner")
+    safetensors.torch.load_model(restored, tmp_path / "owner")
+    assert len(restored.queue) == 100 and restored.queue.ids.tolist() == ids.tolist()
+    assert restored.bucket.lookup(np.array([7]))[0, 0] == 7 and restored.bucket.ages(5).tolist() == [2] * 100
+    assert not list(owner.buffers())  # which DistributedDataParallel would broadcast
+    assert owner.double().bucket.negatives.dtype == torch.float64 and owner.bucket.ids.dtype == torch.int64
+    assert owner.to("meta").queue.negatives.is_meta and owner.bucket.labels.is_meta and owner.bucket.ages(5).is_cpu
+    with pytest.raises(RuntimeError, match=r"queue\.features"):
+        restored.load_state_dict({})

@@ -2,31 +2,28 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import moco
-from moco.config.schema import Train
-from moco.data.order import Stage
+from moco.errors import MocoError
 from moco.losses.logits import unit
-from moco.trainer.optimizer import learning_rate, make_optimizer
-from tests.helpers import ROOT, take_steps, trainer
+from tests.helpers import ROOT, batch_at, take_steps, trainer
 from tests.losses.test_infonce import textbook
 
 
 def after_warm_up(*layers, steps=5):
     built = trainer("train.steps=20", *layers)
     take_steps(built, steps)
-    method, batch = built.learner.method, built.learner.batches.request(steps, 2)()
+    method, batch = built.learner.method, batch_at(built, steps)
     return method, batch, [method.encode(batch, view) for view in (0, 1)]
 
 
 def keys_of(method, batch, view):
-    order, keys = method.batches.shuffle(batch.step, view), torch.empty(32, 128)
+    order, keys = batch.plan.shuffles[view], torch.empty(32, 128)
     for group in order.reshape(4, 8):
-        keys[group] = method.key_encoder.encoder(batch.views[view][group], batch.seeds[view][group], track=False)
+        keys[group] = method.key_encoder.encoder(batch.views[view][group], batch.seeds(view)[group], track=False)
     return keys
 
 
@@ -43,12 +40,14 @@ def test_moco_is_infonce_on_shuffled_keys_against_the_old_queue(symmetric):
     torch.testing.assert_close(outcome.loss, sum(terms))
     added = bucket.added
     method.after_step(batch, outcome)
+    method.note(batch.plan)
+    assert any(torch.allclose(row, keys_of(method, batch, 1)[0], atol=0.05) for row in bucket.features)
     assert bucket.added - added == 32 * (1 + symmetric)
 
 
 def test_shuffling_changes_the_statistics_behind_a_key():
     method, batch, _ = after_warm_up()
-    unshuffled = method.key_encoder.encoder(batch.views[1], batch.seeds[1], track=False)
+    unshuffled = method.key_encoder.encoder(batch.views[1], batch.seeds(1), track=False)
     assert not torch.allclose(keys_of(method, batch, 1), unshuffled, atol=1e-3)
 
 
@@ -69,9 +68,12 @@ def test_in_batch_methods_are_their_plain_functions():
         "simclr": lambda m, b, z: moco.nt_xent(*z, 0.2),
         "pairs": lambda m, b, z: moco.in_batch(*z, 0.2),
         "clip": lambda m, b, z: moco.clip_loss(*z, m.log_scale),
-        "supcon method.loss_scale=2": lambda m, b, z: 2 * moco.supcon(torch.cat(z), b.tags.labels.repeat(2), 0.2),
+        "supcon method.loss_scale=2 method.momentum=0": lambda m, b, z: (
+            2 * moco.supcon(torch.cat(z), b.tags.labels.repeat(2), 0.2)
+        ),
+        "supcon": lambda m, b, z: moco.supcon(z[0], b.tags.labels, 0.2, keys_of(m, b, 1), b.tags.labels),
         "moco": lambda m, b, z: moco.in_batch(z[0], keys_of(m, b, 1), 0.2),
-        "moco_v3": lambda m, b, z: moco.moco_v3_loss(z, [m.key_encoder(b.views[v], b.seeds[v]) for v in (0, 1)], 0.2),
+        "moco_v3": lambda m, b, z: moco.moco_v3_loss(z, [m.key_encoder(b.views[v], b.seeds(v)) for v in (0, 1)], 0.2),
     }
     for name, plain in expected.items():
         method, batch, views = after_warm_up(f"method.name={name} negatives.strategy=batch", steps=2)
@@ -145,7 +147,7 @@ def test_clips_temperature_is_clamped_and_not_decayed():
     built = trainer("method.name=clip method.temperature=0.001 train.lr=1e-6")
     take_steps(built, 1)
     assert built.learner.method.log_scale.item() == pytest.approx(math.log(100))
-    assert [(g["weight_decay"], len(g["params"])) for g in built.learner.optimizer.param_groups][1] == (0, 1)
+    assert [(g["weight_decay"], len(g["params"])) for g in built.learner.optimizer.inner.param_groups][1] == (0, 1)
 
 
 def test_moco_v3s_momentum_rises_to_one():
@@ -160,31 +162,49 @@ def test_mixed_precision_stays_finite_at_a_low_temperature(precision):
     assert all(p.dtype == torch.float32 and p.isfinite().all() for p in built.learner.method.parameters())
 
 
-def test_fused_sgd_on_channels_last_weights_is_plain_sgd():
-    models = [torch.nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last) for _ in range(2)]
-    models[1].load_state_dict(models[0].state_dict())
-    plain, inputs = torch.optim.SGD(models[1].parameters(), 0.06, 0.9, weight_decay=5e-4), torch.randn(2, 3, 5, 5)
-    for model, optimizer in [*zip(models, (make_optimizer(models[0], Train()), plain))] * 3:
-        optimizer.zero_grad()
-        model(inputs).square().mean().backward()
-        optimizer.step()
-    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
+@pytest.mark.parametrize(
+    ("case", "passes"),
+    [
+        ("", 2),
+        ("method.symmetric=true refresh.policy=oldest", 4),
+        ("queue.kind=bank", 1),
+        ("method.name=moco_v3", 4),
+        ("method.name=supcon negatives.strategy=batch method.momentum=0", 2),
+        ("method.name=supcon negatives.strategy=batch method.symmetric=true", 4),
+    ],
+)
+def test_passes_are_counted(case, passes):
+    take_steps(built := trainer(case), 3)
+    assert built.learner.passes == passes
+
+
+@pytest.mark.parametrize("name", ["moco", "supcon", "cpl"])
+def test_the_source_of_negatives_leaves_the_key_encoder_alone(name):
+    method = trainer(f"method.name={name} negatives.strategy=batch").learner.method
+    assert list(method.key_encoder.parameters())
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
+    ("case", "named"),
     [
-        ({"schedule": "cosine"}, {0: 1, 50: 0.5}),
-        ({"schedule": "cosine_epoch"}, {9: 1, 59: 0.5}),
-        ({"schedule": "step"}, {59: 1, 60: 0.1, 80: 0.01}),
-        ({"warmup_epochs": 2, "warmup_from": 0.2, "cosine_to": 0.5}, {0: 0.2, 10: 0.6, 20: 1, 60: 0.75}),
+        ("method.name=simclr queue.kind=bank", "queue.kind"),
+        ("negatives.strategy=batch queue.kind=bank", "queue.kind"),
+        ("method.name=supcon negatives.strategy=batch method.momentum=0 method.symmetric=true", "method.symmetric"),
     ],
 )
-def test_schedules(options, expected):
-    stage = Stage(np.arange(1), range(100), 10, range(0))
-    assert {step: learning_rate(Train(lr=1, **options), stage, step) for step in expected} == pytest.approx(expected)
+def test_a_setting_that_would_be_ignored_is_refused(case, named):
+    with pytest.raises(MocoError, match=named):
+        trainer(case)
+
+
+def test_candidates_say_what_a_query_may_be_contrasted_with():
+    method, batch, _ = after_warm_up("queue.size=200 negatives.mask_same_label=true")
+    candidates, bucket = method.store.candidates(batch, None), method.store.bucket
+    assert candidates.features.shape == (200, 128) and torch.equal(candidates.ages[:160], bucket.ages(5))
+    assert torch.equal(candidates.allowed[:, :160], batch.tags.labels[:, None] != bucket.labels)
+    assert not candidates.allowed[:, 160:].any()
 
 
 def test_the_trainer_names_no_method():
-    source = "".join(path.read_text() for path in (ROOT / "moco/trainer").glob("*.py")).lower()
+    source = "".join(path.read_text() for path in (ROOT / "moco/training").glob("*.py")).lower()
     assert not [name for name in ("simclr", "supcon", "cpl", "clip", "bank", "queue", "image") if name in source]

@@ -5,7 +5,7 @@ import pytest
 from moco import checkpoint
 from moco.errors import Stopped
 from moco.tracking.folder import RunFolder
-from moco.trainer.learner import Learner
+from moco.training.step import Learner
 from tests.helpers import assert_identical, run, untimed
 from tests.methods.cases import CASES
 
@@ -20,10 +20,10 @@ def assert_resumes_exactly(monkeypatch, *layers):
     run(*layers, "out=whole")
     step = Learner.step
 
-    def interrupted(self, batch):
-        if batch.step == 2:
+    def interrupted(self, plan):
+        if plan.step == 2:
             signal.raise_signal(signal.SIGTERM)
-        return step(self, batch)
+        return step(self, plan)
 
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="saved at step 3"):
         patch.setattr(Learner, "step", interrupted)

@@ -30,7 +30,9 @@ def test_grouped_batchnorm_is_a_plain_one_for_each_group_with_the_mean_running_s
     ours, expected = getattr(grouped, path)(inputs), torch.cat([c(part) for c, part in zip(copies, inputs.chunk(4))])
     torch.testing.assert_close(ours, expected)
     upstream = torch.randn_like(ours)
-    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, upstream) for output in (ours, expected)))
+    found = torch.autograd.grad(ours, [inputs, *grouped.parameters()], upstream)
+    wanted, *affine = torch.autograd.grad(expected, [inputs, *(p for c in copies for p in c.parameters())], upstream)
+    torch.testing.assert_close(found, (wanted, sum(affine[::2]), sum(affine[1::2])))
     for name in ("running_mean", "running_var"):
         torch.testing.assert_close(getattr(grouped, name), torch.stack([getattr(c, name) for c in copies]).mean(0))
 
@@ -47,14 +49,15 @@ def test_dropout_is_replayed_by_group_and_leaves_the_global_generator_alone():
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
 
 
-def test_the_momentum_update_averages_parameters_and_not_running_statistics():
+@pytest.mark.parametrize("pull", [0.1, torch.tensor(0.1)])
+def test_the_momentum_update_averages_parameters_and_not_running_statistics(pull):
     query = encoder()
     key = query.momentum_copy()
     before = deepcopy(key.state_dict())
     query(torch.randn(16, 3, 32, 32), SEEDS)
     for parameter in query.parameters():
         parameter.data += 1
-    key.follow(query, 0.9)
+    key.follow(query, pull)
     for name, parameter in key.named_parameters():
         torch.testing.assert_close(parameter, before[name] + 0.1)
     assert all(torch.equal(buffer, before[name]) for name, buffer in key.named_buffers())

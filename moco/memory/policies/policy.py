@@ -1,7 +1,12 @@
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
-from moco.memory.bucket import FeatureBucket
+import numpy as np
+import torch
+from torch import Tensor
+
+from moco.device import upload
+from moco.memory.bucket import Entries, FeatureBucket
 from moco.memory.staleness import Present
 
 
@@ -15,3 +20,42 @@ class Policy(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
         """An empty state starts the policy afresh."""
+
+
+class Choice(NamedTuple):
+    entries: Entries | None  # to encode again
+    arrays: dict[str, np.ndarray]  # `update` gets them as tensors
+
+
+class PlannedPolicy(Policy):
+    """A policy that chooses on the host without looking at a feature, so that a captured step can hold the rest."""
+
+    budget = 0
+
+    @abstractmethod
+    def choose(self, bucket: FeatureBucket, step: int) -> Choice | None:
+        """None: there is nothing to do."""
+
+    @abstractmethod
+    def update(self, bucket: FeatureBucket, chosen: dict[str, Tensor], fresh: Any, keys: Tensor) -> None:
+        """`fresh` are the chosen entries, encoded now. It must read nothing on the host that differs between steps."""
+
+    def refresh(self, bucket: FeatureBucket, present: Present) -> int:
+        if (choice := self.choose(bucket, present.step)) is None:
+            return 0
+        fresh = None if choice.entries is None else bucket.encode(choice.entries, present.encode)
+        chosen = {name: upload(array, bucket.device) for name, array in choice.arrays.items()}
+        self.update(bucket, chosen, fresh, present.keys.detach())
+        return 0 if choice.entries is None else bucket.cost(choice.entries)
+
+
+def while_filling(bucket: FeatureBucket) -> dict[str, np.ndarray]:
+    """For a `Choice`: how many rows are real, until all are."""
+    return {"written": np.array(bucket.written)} if bucket.written < len(bucket.features) else {}
+
+
+def real_rows(bucket: FeatureBucket, chosen: dict[str, Tensor]) -> Tensor | None:
+    """(rows, 1), from `while_filling`. None: all."""
+    if "written" not in chosen:
+        return None
+    return torch.arange(len(bucket.features), device=bucket.device)[:, None] < chosen["written"]

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from moco.losses.logits import precise
-from moco.losses.tiles import row_blocks
+from moco.losses.tiles import by_columns, column_blocks
 from moco.memory.bucket import FeatureBucket
-from moco.memory.policies.policy import Policy
+from moco.memory.policies.policy import Choice, PlannedPolicy, Policy
 from moco.memory.staleness import Present
 from moco.private import dot_rows
 
@@ -21,17 +22,26 @@ class Full(Policy):
 
 
 @dataclass
-class Oldest(Policy):
+class Oldest(PlannedPolicy):
     """The groups encoded longest ago."""
 
     budget: int = 256
 
-    def refresh(self, bucket: FeatureBucket, present: Present) -> int:
+    def choose(self, bucket: FeatureBucket, step: int) -> Choice | None:
         entries = bucket.entries[bucket.counted]
         # Of equally old groups, the newest arrivals will stay longest.
         stalest = bucket.counted.start + np.lexsort((-entries.cohorts(), entries.encoded.numpy()))
         slots = bucket.first_groups(stalest, self.budget // bucket.group_size)
-        return bucket.refresh(slots, present.encode, present.step)
+        if not len(slots):
+            return None
+        # Repeats stand in for the evicted members of a group, so that shapes stay the same.
+        slots = np.resize(slots, bucket.cost(bucket.entries[slots]))
+        choice = Choice(bucket.entries[slots], {"slots": slots, "step": np.array(step)})
+        bucket.note_refresh(slots, step)
+        return choice
+
+    def update(self, bucket: FeatureBucket, chosen: dict[str, Tensor], fresh: Tensor, keys: Tensor) -> None:
+        bucket.rewrite(chosen["slots"], fresh, chosen["step"])
 
 
 @dataclass
@@ -45,9 +55,9 @@ class Hardest(Policy):
         if not len(stored):
             return 0
         queries = precise(present.queries.detach()) / present.temperature
-        weight = torch.zeros_like(stored[:, 0])
-        for rows in row_blocks(len(queries), len(stored)):
-            weight += dot_rows(queries[rows], stored).softmax(1).sum(0)
+        log_sum = by_columns(queries, stored).log_sum[:, None]
+        tiles = column_blocks(queries, len(stored))
+        weight = torch.cat([dot_rows(queries, stored[tile]).sub_(log_sum).exp_().sum(0) for tile in tiles])
         _, member, group = np.unique(bucket.entries[bucket.counted].cohorts(), return_index=True, return_inverse=True)
         heaviest = np.argsort(-np.bincount(group, weight.cpu().numpy()), kind="stable")
         slots = bucket.first_groups(bucket.counted.start + member[heaviest], self.budget // bucket.group_size)

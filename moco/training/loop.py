@@ -1,28 +1,37 @@
 """Steps, rows, evaluations and checkpoints, in an order that can be cut anywhere and continued."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from moco.data.plan import Plan
+from moco.distributed.collectives import world_size
 from moco.distributed.job import Job
-from moco.errors import Stopped
+from moco.errors import MocoError, Stopped
 from moco.evaluation.evaluator import Evaluator
 from moco.signals import StopRequest
 from moco.tracking.folder import Row
-from moco.trainer.learner import Learner
-from moco.trainer.pace import Pace
+from moco.training.pace import Pace
+from moco.training.step import Learner
 
 
 class Trainer:
-    def __init__(self, learner: Learner, evaluator: Evaluator, job: Job) -> None:
+    def __init__(self, learner: Learner, evaluator: Evaluator, job: Job, log_every: int, checkpoint_every: int) -> None:
         self.learner, self.evaluator, self.job = learner, evaluator, job
-        self.order, self.train = learner.batches.order, learner.train
+        self.order, self.log_every, self.checkpoint_every = learner.planner.order, log_every, checkpoint_every
         self._evaluated = evaluator.steps(self.order)
         self.step, self.pace = 0, Pace()
         self.scores: Row = {}
+        self._captured = False  # before this launch
         # A row waits here for its evaluation, which a signal may cut short.
         self._pending: Row | None = {"step": 0} if self._evaluated else None
+
+    @property
+    def captured(self) -> bool:
+        """Whether steps were replayed as a graph, and none has been given up."""
+        capture = self.learner.capture
+        return capture.graphs is not None and (capture.replays > 0 or self._captured)
 
     def run(self, record: Callable[[Row, Row], None], save: Callable[[], None]) -> None:
         """`record` takes a row and its scores, and `save` writes `state_dict()`."""
@@ -37,32 +46,38 @@ class Trainer:
             if self.step == 0:
                 save()
             self._flush(record, poll)
-            batches = self.learner.batches.stream(range(self.step, self.order.steps), self.learner.method.view_count)
+            plans = self.learner.plans(range(self.step, self.order.steps))
             while self.step < self.order.steps:
                 poll()
-                self._advance(batches)
+                self._advance(plans, save)
                 self._flush(record, poll)
-                if self.step % self.train.checkpoint_every == 0 and self.step < self.order.steps:
+                if self.step % self.checkpoint_every == 0 and self.step < self.order.steps:
                     self.learner.check()
                     save()
             save()
 
-    def _advance(self, batches: Any) -> None:
+    def _advance(self, plans: Iterator[Plan], save: Callable[[], None]) -> None:
         began = time.perf_counter()
-        batch = next(batches)
+        try:
+            plan = next(plans)
+        except MocoError:  # such as a file that has gone; the steps so far are sound
+            if world_size() == 1:  # other ranks would not come to the checkpoint
+                self.learner.check()
+                save()
+            raise
         waited = time.perf_counter() - began
         done = self.step + 1
-        batch.logged = (
-            done % self.train.log_every == 0
+        plan.logged = (
+            done % self.log_every == 0
             or done == self.order.steps
             or done in self._evaluated
-            or self.learner.method.measures(batch.step)
+            or self.learner.method.measures(plan.step)
         )
-        outcome = self.learner.step(batch)
-        metrics = self.learner.read(outcome) if batch.logged else {}
-        self.pace.add(len(batch.ids), time.perf_counter() - began, waited)
+        outcome = self.learner.step(plan)
+        metrics = self.learner.read(outcome) if plan.logged else {}
+        self.pace.add(len(plan.ids), time.perf_counter() - began, waited)
         self.step = done
-        if batch.logged:
+        if plan.logged:
             self._pending = {"step": done, **metrics, **self.pace.since_last_row()}
 
     def _flush(self, record: Callable[[Row, Row], None], poll: Callable[[], None]) -> None:
@@ -76,9 +91,10 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"step": self.step, "pending": self._pending, "scores": self.scores, "pace": asdict(self.pace)}
+        progress["captured"] = self.captured
         return {**self.learner.state_dict(), **progress, "evaluator": self.evaluator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.learner.load_state_dict(state)
         self.step, self._pending, self.scores = state["step"], state["pending"], state["scores"]
-        self.pace, self.evaluator.state = Pace(**state["pace"]), state["evaluator"]
+        self.pace, self.evaluator.state, self._captured = Pace(**state["pace"]), state["evaluator"], state["captured"]

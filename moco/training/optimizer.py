@@ -1,0 +1,84 @@
+"""Optimisers whose rate is a tensor and whose state is there from the start, so that a graph can hold them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moco.distributed.gradients import GradientMean
+from moco.private import foreach
+
+_TRUST = 0.001  # LARS: the size of an update, as a share of the weight's
+
+
+class Optimizer:
+    """`kind` is sgd, adamw or lars. With `scaled`, the loss is scaled up for float16's sake."""
+
+    def __init__(self, parameters: Iterable[Tensor], kind: str, weight_decay: float, scaled: bool = False) -> None:
+        learnt = [parameter for parameter in parameters if parameter.requires_grad]
+        # A scalar, such as a learnt temperature, never decays. LARS also exempts biases and normalisation layers.
+        self._learnt, self._least = learnt, 2 if kind == "lars" else 1
+        self.decayed, exempt = self._split(self._least)
+        self.kind, self.weight_decay, device = kind, weight_decay, learnt[0].device
+        groups = [
+            {"params": self.decayed, "weight_decay": 0.0 if kind == "lars" else weight_decay},
+            {"params": exempt, "weight_decay": 0.0},
+        ]
+        self.inner = (
+            torch.optim.AdamW(groups, fused=True, capturable=device.type == "cuda")
+            if kind == "adamw"
+            else torch.optim.SGD(groups, momentum=0.9, fused=True)
+        )
+        names = ("exp_avg", "exp_avg_sq") if kind == "adamw" else ("momentum_buffer",)
+        for parameter in learnt:
+            self.inner.state[parameter] = {name: torch.zeros_like(parameter) for name in names}
+            if kind == "adamw":
+                self.inner.state[parameter]["step"] = torch.zeros((), device=device)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=scaled)
+        self._mean = GradientMean(learnt)
+
+    def _split(self, least: int) -> tuple[list[Tensor], list[Tensor]]:
+        return [p for p in self._learnt if p.ndim >= least], [p for p in self._learnt if p.ndim < least]
+
+    def _states(self, least: int) -> list[dict[str, Tensor]]:
+        return [self.inner.state[parameter] for group in self._split(least) for parameter in group]
+
+    def step(self, loss: Tensor, rate: Tensor) -> None:
+        """The backward pass, the mean over ranks and the update. No gradient is left behind."""
+        self.scaler.scale(loss).backward()
+        self._mean.finish()
+        if self.kind == "lars":
+            self.scaler.unscale_(self.inner)
+            self._adapt([parameter for parameter in self.decayed if parameter.grad is not None])
+        for group in self.inner.param_groups:
+            group["lr"] = rate
+        self.scaler.step(self.inner)
+        self.scaler.update()
+        self.inner.zero_grad()
+
+    @torch.no_grad()
+    def _adapt(self, weights: list[Tensor]) -> None:
+        """LARS: each layer's gradient with its decay, scaled to a fixed share of its weight."""
+        if not weights:
+            return
+        gradients: list[Any] = [weight.grad for weight in weights]
+        size, pull = (torch.stack(foreach("norm", tensors)) for tensors in (weights, gradients))
+        trust = _TRUST * size / (pull + self.weight_decay * size + 1e-8)
+        foreach("add_", gradients, weights, alpha=self.weight_decay)
+        foreach("mul_", gradients, list(torch.where((size > 0) & (pull > 0), trust, 1.0).unbind()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Parameters with at least `least` dimensions come first."""
+        states = dict(enumerate(self._states(self._least)))
+        return {"state": states, "least": self._least, "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """In place. It also clears what a step that failed midway has left."""
+        states = self._states(state["least"])
+        for index, saved in state["state"].items():
+            for name, tensor in saved.items():
+                states[index][name].copy_(tensor)
+        self.scaler.load_state_dict(state["scaler"])
+        self.inner.zero_grad()
+        self._mean.reset()

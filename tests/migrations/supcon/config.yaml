@@ -1,0 +1,132 @@
+seed: 0
+out: supcon
+data:
+  name: digits
+  root: null
+  limit: 128
+  held_out: test
+  size: null
+  stream: null
+  workers: null
+  bad_files: stop
+  mean: null
+  std: null
+  max_tokens: 64
+  min_score: null
+  prompt: '{}'
+  window: 256
+columns:
+  text: text
+  second: second
+  negative: negative
+  score: score
+  head: head
+  tail: tail
+  label: label
+  name: name
+  description: description
+  image: image
+  caption: caption
+  split: split
+  user: userId
+  item: movieId
+  rating: rating
+  time: timestamp
+augment:
+  crop: 0.6
+  flip: 0.0
+  jitter: 1.0
+  brightness: 0.4
+  contrast: 0.4
+  saturation: 0.0
+  hue: 0.0
+  grey: 0.0
+  grey_first: false
+  blur: 0.0
+  blur_second: null
+  solarise: 0.0
+  shift: 0.5
+  mask: 0.2
+  noise: 0.1
+model:
+  backbone: convnet16
+  text_backbone: distilbert/distilbert-base-uncased
+  pretrained: false
+  weights: null
+  small_stem: false
+  freeze_patches: false
+  pooling: mean
+  dim: 16
+  head: linear
+  hidden: 256
+  head_layers: 2
+  head_norm: false
+  predictor_norm: false
+  bn_group: 8
+method:
+  name: supcon
+  temperature: 0.2
+  momentum: 0.99
+  symmetric: true
+  similarity: cosine
+  age_decay: 1.0
+  loss_scale: 1.0
+  margin: 0.3
+  slope: 0.5
+  closeness: 0.1
+queue:
+  kind: fifo
+  size: 80
+  init: empty
+  mask_same_id: true
+  delay: 0
+  sample: null
+negatives:
+  strategy: batch
+  count: null
+  skip: 0
+  mask_same_label: false
+  max_similarity: null
+  positive_margin: null
+staleness:
+  every: 3
+  groups: 8
+refresh:
+  policy: none
+  every: 1
+  budget: 16
+  ridge: 0.01
+continual:
+  tasks: null
+  shots: 5
+  exemplars: 3
+train:
+  epochs: 30
+  steps: 6
+  batch_size: 32
+  optimizer: lars
+  lr: 0.003
+  weight_decay: 0.0
+  schedule: cosine
+  warmup_epochs: 0.0
+  warmup_from: 0.0
+  cosine_to: 0.0
+  device: cpu
+  precision: fp32
+  compile: false
+  log_every: 1
+  checkpoint_every: 500
+eval:
+  metrics: []
+  during: 4
+  layer: backbone
+  knn_k: 20
+  knn_temperature: 0.1
+  gallery: null
+  probe: auto
+wandb:
+  mode: disabled
+  project: moco
+  entity: null
+  group: null
+  tags: []
