@@ -30,6 +30,16 @@ class Data(Section):
     """Train on this many samples, a fixed draw. Held-out data stays whole."""
     held_out: Literal["test", "validation"] = "test"
     """What to evaluate on. Tune on `validation`: the data's own split, or else a tenth taken out of training."""
+    train_names: list[str] = ["train", "training"]
+    """What the training split is called: a folder, a word of a table's name, or a value in its split column."""
+    validation_names: list[str] = ["val", "valid", "validation", "dev"]
+    """What the validation split is called."""
+    test_names: list[str] = ["test", "testing"]
+    """What the test split is called."""
+    split_by: Literal["column", "name"] = "column"
+    """Which decides, where a table in a folder has both a split column and a split in its name."""
+    suffixes: list[str] | None = None
+    """Endings of the images or recordings to read from a folder. Unset: all that are known."""
     size: Annotated[int, Field(ge=8, le=2048)] | None = None
     """Side of an image view in pixels. Unset: the images' own, at most 224 (digits: 16)."""
     stream: bool | None = None
@@ -50,6 +60,14 @@ class Data(Section):
     """For zero-shot classification: a caption, with `{}` for the class."""
     window: Annotated[int, Field(ge=16)] = 256
     """Samples in one window of a series."""
+    channels: list[str] | None = None
+    """The columns of a recording to read, by name or by number from 1. Unset: all but times and labels."""
+    numbered_header: bool | None = None
+    """Whether a recording's first row is a header if it is 0, 1, 2 and so on. Unset: refused where in doubt."""
+    empty_rows: Literal["stop", "skip"] = "stop"
+    """`skip` joins the readings around an empty row of a recording, which may be a missing instant."""
+    ids: Literal["numbers", "text"] = "numbers"
+    """As `numbers`, `1.0` and `1` are the same user, item or relation label. As `text` they are two."""
 
 
 class Columns(Section):
@@ -85,6 +103,8 @@ class Columns(Section):
     """Its rating (read only with `data.min_score`)."""
     time: str = "timestamp"
     """When, as a number or an ISO 8601 date."""
+    order: list[str] | None = None
+    """The columns of a table that has no header, such as `id,text,label`. Unset: scored sentence pairs alone."""
 
 
 class Augment(Section):

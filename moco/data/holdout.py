@@ -1,12 +1,19 @@
 """Which samples are trained on, and which are held out."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from moco.config.schema import Data
 from moco.data.draws import subset
 from moco.errors import MocoError
 
-SPLIT_NAMES = {"train": ("train",), "validation": ("val", "valid", "validation", "dev"), "test": ("test",)}
+
+def split_called(words: Iterable[str], data: Data) -> str | None:
+    """The first of train, validation and test that one of these words names, in any letter case."""
+    given = {word.lower() for word in words}
+    names = {"train": data.train_names, "validation": data.validation_names, "test": data.test_names}
+    return next((split for split in names if given & {name.lower() for name in names[split]}), None)
 
 
 def carve(count: int, labels: np.ndarray | None = None, share: float = 0.1) -> tuple[np.ndarray, np.ndarray]:

@@ -1,19 +1,23 @@
 """Users and the items they chose. The views are a user, a chosen item, and an item that the user ignored."""
 
 import logging
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from moco.config.schema import Config
 from moco.data.draws import subset, uniform
+from moco.data.numbers import NUMBER
+from moco.data.records import Table, distinct
 from moco.data.source import Items, Retrieval, Seeds, Source, fingerprint
-from moco.data.splits import table_files
-from moco.data.tables import Record, is_number, read_table
+from moco.data.splits import name_the_unread, table_files
+from moco.data.tables import read_table
 from moco.device import upload
 from moco.errors import MocoError
 
@@ -21,46 +25,59 @@ log = logging.getLogger("moco")
 _HELD_OUT_SHARE = 0.1
 
 
-def _time(record: Record) -> float:
-    if is_number(record["time"]):
-        return record.number("time")
+def _seconds(table: Table, row: int, cell: str) -> float:
     try:
-        moment = datetime.fromisoformat(record["time"])
+        moment = datetime.fromisoformat(cell)
     except ValueError:
-        raise record.error(f"the time {record['time']!r} is neither a number nor a date like 2024-01-31.") from None
+        raise table.error(row, f"the time {cell[:40]!r} is neither a number nor a date like 2024-01-31.") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def _read(config: Config) -> list[Record]:
-    files, least = table_files(Path(config.data.root or "")), config.data.min_score
+def _times(table: Table) -> np.ndarray:
+    numeric = pc.match_substring_regex(table.column("time"), NUMBER).to_numpy()
+    if numeric.all():
+        return table.numbers("time")
+    times, dates = np.empty(len(table)), table.take(np.flatnonzero(~numeric))
+    times[numeric] = table.take(np.flatnonzero(numeric)).numbers("time")
+    times[~numeric] = [_seconds(dates, row, cell) for row, cell in enumerate(dates.texts("time"))]
+    return times
+
+
+def _read(config: Config) -> Table:
+    root, least = Path(config.data.root or ""), config.data.min_score
+    files = table_files(root)
     files = [path for path in files if path.stem.lower() == "ratings"] or files
     if len(files) != 1:
-        raise MocoError(f"{config.data.root} has {len(files)} tables. Set data.root to the file to read.")
-    records = read_table(files[0], config.columns, ("user", "item", "time", *["rating"] * (least is not None)))
-    if least is None:
-        return records
-    liked = [record for record in records if record.number("rating") >= least]
-    if not liked:
-        raise MocoError(f"No rating reaches data.min_score={least:g}.")
-    log.info("%d of %d ratings are at least data.min_score=%g, and count as chosen.", len(liked), len(records), least)
-    return liked
+        raise MocoError(f"{root} has {len(files)} tables. Set data.root to the file to read.")
+    table = read_table(files[0], config.columns, ("user", "item", "time", *["rating"] * (least is not None)))
+    name_the_unread(root, files)
+    if least is not None:
+        count, table = len(table), table.take(np.flatnonzero(table.numbers("rating") >= least))
+        if not table:
+            raise MocoError(f"No rating reaches data.min_score={least:g}.")
+        log.info("%d of %d ratings are at least data.min_score=%g, and count as chosen.", len(table), count, least)
+    return table.with_ids(config.data, "user", "item")
+
+
+def _in_time_order(config: Config) -> tuple[Sequence[list[str]], np.ndarray]:
+    """The names of the users and of the items, and the rows (user, item) sorted by user and then by time."""
+    table = _read(config)
+    names, (users, items) = zip(*(distinct(table.column(side)) for side in ("user", "item")))
+    return names, np.stack([users, items], 1)[np.lexsort((items, _times(table), users))]
 
 
 class Interactions(Source):
     view_count = 3
 
     def __init__(self, config: Config, device: torch.device, like: dict[str, Any] | None = None) -> None:
-        records, self.device = _read(config), device
-        names, indices = zip(*(np.unique([r[side] for r in records], return_inverse=True) for side in ("user", "item")))
-        self.inputs = [{"kind": "id", "names": side.tolist(), "width": config.model.dim} for side in names]
+        names, pairs = _in_time_order(config)
+        self.inputs = [{"kind": "id", "names": side, "width": config.model.dim} for side in names]
         if like and like != self.inputs[0]:
             raise MocoError("This encoder knows only the users and items that it was trained on.")
-        (users, items), self._item_count = indices, len(names[1])
-        order = np.lexsort((items, [_time(record) for record in records], users))
-        pairs = np.stack([users, items], 1)[order]
+        self.device, self._item_count = device, len(names[1])
 
         # Each user's latest tenth is the test split, and the tenth before it the validation split.
-        counts = np.bincount(users)
+        counts = np.bincount(pairs[:, 0])
         later = counts.cumsum()[pairs[:, 0]] - 1 - np.arange(len(pairs))
         tenth = np.where(counts > 2, np.ceil(counts * _HELD_OUT_SHARE), 0)[pairs[:, 0]]
         newest = tenth if config.data.held_out == "validation" else 0

@@ -1,5 +1,6 @@
 """Finding a user's files, their splits and their classes."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,16 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from moco.config.schema import Data
-from moco.data.holdout import SPLIT_NAMES, carve, training_rows
+from moco.data.holdout import carve, split_called, training_rows
+from moco.data.notices import counted, is_hidden, is_note, leave_out, printable, some
 from moco.errors import MocoError
 
-
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+log = logging.getLogger("moco")
 
 
-def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
-    """Every such file below `folder`, in any letter case, sorted. A linked folder is followed once."""
+def _walk(folder: Path) -> list[str]:
+    """Every file below `folder` that is not hidden, sorted. A linked folder is followed once."""
 
     def refuse(error: OSError) -> None:
         raise MocoError(f"Cannot list {error.filename}: {error.strerror}.")
@@ -27,24 +27,42 @@ def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
             folders.clear()
             continue
         visited.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if not _hidden(name))
-        found += [os.path.join(parent, name) for name in names if name.lower().endswith(suffixes) and not _hidden(name)]
-    if not found:
-        raise MocoError(f"{folder} holds no files ending in {', '.join(suffixes)}.")
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        found += [os.path.join(parent, name) for name in names if not is_hidden(name)]
     return sorted(found)
 
 
-def split_folders(root: Path) -> dict[str, Path]:
+def find_files(folder: Path, suffixes: tuple[str, ...], data: Data) -> list[str]:
+    """The files below `folder` with these endings, or those of `data.suffixes`. The others are counted and named."""
+    if data.suffixes:
+        suffixes = tuple("." + suffix.lower().lstrip("*.") for suffix in data.suffixes)
+    found: list[str] = []
+    others: list[str] = []
+    for path in _walk(folder):
+        (found if path.lower().endswith(suffixes) else others).append(path)
+    others = [path for path in others if not is_note(os.path.basename(path))]
+    endings = ", ".join(sorted({os.path.splitext(path)[1].lower() or "no ending" for path in others})[:8])
+    if not found:
+        only = f", only {counted(len(others), 'other file')} ({endings})" * bool(others)
+        raise MocoError(f"{folder} holds no files ending in {', '.join(suffixes)}{only}. See data.suffixes.")
+    leave_out(others, f"of a type that is not read ({endings})")
+    return found
+
+
+def split_folders(root: Path, data: Data) -> dict[str, Path]:
     if not root.is_dir():
         raise MocoError(f"data.root: {root} is not a folder. If it is an archive, unpack it.")
     found: dict[str, Path] = {}
     for folder in sorted(filter(Path.is_dir, root.iterdir())):
-        for split in (split for split, names in SPLIT_NAMES.items() if folder.name.lower() in names):
+        if split := split_called([folder.name], data):
             if split in found:
                 raise MocoError(f"{found[split]} and {folder} both look like the {split} split. Rename one.")
             found[split] = folder
     if found and "train" not in found:
-        raise MocoError(f"{root} has a held-out folder ({next(iter(found.values())).name}) but no train folder.")
+        raise MocoError(
+            f"{root} has a held-out folder ({next(iter(found.values())).name}) but no train folder. "
+            "Name it in data.train_names."
+        )
     return found
 
 
@@ -70,38 +88,59 @@ class Listing:
         return Listing([p for p in self.paths if p not in bad], int(kept[: self.training].sum()), labels, self.classes)
 
 
+def _held_out(
+    splits: dict[str, Path], classes: list[str], suffixes: tuple[str, ...], data: Data
+) -> tuple[Path | None, list[str], list[str]]:
+    """The folder to evaluate on, its files and the class of each."""
+    wanted = ("validation",) if data.held_out == "validation" else ("test", "validation")
+    for folder in (splits[split] for split in wanted if split in splits):
+        if any(not is_hidden(child.name) for child in folder.iterdir()):
+            files = find_files(folder, suffixes, data)
+            if names := _class_names(files, folder):  # a flat test folder has no answers
+                if unknown := sorted(set(names) - set(classes)):
+                    raise MocoError(
+                        f"{folder / unknown[0]} is not a class of {splits['train']}. Class folders must match by name."
+                    )
+                return folder, files, names
+    return None, [], []
+
+
+def _name_the_unread(root: Path, splits: dict[str, Path], scored: Path | None) -> None:
+    for split, folder in splits.items():
+        if split != "train" and folder != scored:
+            log.info("Left out %s: it is neither trained on nor scored.", folder)
+    rest = sorted(path for path in root.iterdir() if path not in splits.values() and not is_hidden(path.name))
+    folders = [f"{path} ({counted(len(_walk(path)), 'file')})" for path in rest if path.is_dir()]
+    leave_out(folders, "named for no split (see data.train_names and data.test_names)", "folder")
+    leave_out([path for path in rest if not path.is_dir() and not is_note(path.name)], "beside the split folders")
+
+
 def list_folder(data: Data, suffixes: tuple[str, ...], bare_classes: bool = False) -> Listing:
     """Class folders count as labels under `train/`. With `bare_classes` they do in a root without splits too."""
     root = Path(data.root or "")
-    splits = split_folders(root)
+    splits = split_folders(root, data)
     folder = splits.get("train", root)
-    paths = find_files(folder, suffixes)
-    names = _class_names(paths, folder) if splits or bare_classes else None
-    classes = sorted(set(names or ()))
-    if names is None or len(classes) < 2:
+    paths = find_files(folder, suffixes, data)
+    names = (_class_names(paths, folder) if splits or bare_classes else None) or []
+    classes = sorted(set(names)) if len(set(names)) > 1 else []
+    shown = [printable(name) for name in classes]
+    labelled = f"in {len(classes)} classes ({some(shown)})" if classes else "without labels"
+    log.info("Read %s: %s %s.", folder, counted(len(paths), "file"), labelled)
+    scored, held_out, held_names = _held_out(splits, classes, suffixes, data) if classes else (None, [], [])
+    if scored:
+        log.info("Read %s: %s, held out.", scored, counted(len(held_out), "file"))
+    if splits:
+        _name_the_unread(root, splits, scored)
+    if not classes:
         return Listing(paths, len(paths), None, [])
     index = {name: label for label, name in enumerate(classes)}
-    labels = np.array([index[name] for name in names])
-
-    held_out: list[str] = []
-    wanted = ("validation",) if data.held_out == "validation" else ("test", "validation")
-    for other in (splits[split] for split in wanted if split in splits):
-        if any(not _hidden(child.name) for child in other.iterdir()):
-            files = find_files(other, suffixes)
-            if held_names := _class_names(files, other):  # a flat test folder has no answers
-                if unknown := sorted(set(held_names) - set(classes)):
-                    raise MocoError(
-                        f"{other / unknown[0]} is not a class of {folder}. Class folders must match by name."
-                    )
-                held_out, labels = files, np.concatenate([labels, [index[name] for name in held_names]])
-                break
-    if not splits:
-        train, test = carve(len(paths), labels, share=0.2)
-        if data.held_out == "validation":
-            test = test[:0]
-        rows = np.concatenate([train, test])
-        return Listing([paths[row] for row in rows], len(train), labels[rows], classes)
-    return Listing(paths + held_out, len(paths), labels, classes)
+    labels = np.array([index[name] for name in names + held_names])
+    if splits:
+        return Listing(paths + held_out, len(paths), labels, shown)
+    train, test = carve(len(paths), labels, share=0.2)
+    log.info("%d of them, a fifth of each class, are the test split.", len(test))
+    rows = train if data.held_out == "validation" else np.concatenate([train, test])
+    return Listing([paths[row] for row in rows], len(train), labels[rows], shown)
 
 
 def split_rows(listing: Listing, data: Data) -> tuple[np.ndarray, np.ndarray | None]:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from moco.config.schema import Columns
+from moco.config.schema import Columns, Data
 from moco.data.splits import read_splits
 from moco.data.tables import read_table
 from moco.errors import MocoError
@@ -12,8 +12,8 @@ EXPECTED = [('a "b", c', "é", 1.5), ("d", "007", 2)]
 
 def read(content, name="t.csv"):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    records = read_table(Path(name), Columns(), ("text", "second"), ("score",), headless=("text", "second", "score"))
-    return [(record["text"], record["second"], record.number("score")) for record in records]
+    table = read_table(Path(name), Columns(), ("text", "second"), ("score",), headless=("text", "second", "score"))
+    return list(zip(table.texts("text"), table.texts("second"), table.numbers("score")))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_table_as_people_save_it_reads_the_same(content, name):
     ("content", "name", "message"),
     [
         ("text,second,score\na,b,1\na,,1", "t.csv", "t.csv, line 3: there is no second"),
-        ("text,second,score\n\na,b,c,1", "t.csv", "line 3: 4 cells for 3 columns"),
+        ("text,second,score\n\na,b,c,1", "t.csv", "line 3: more cells than the 3 columns"),
         ("text,second,score\na,b,high", "t.csv", "line 2: 'high'"),
         ("text;second;score\na;b;1,234", "t.csv", "thousands separator"),
         ('text,second,score\na,b,1\n"a,b,1\nc,d,2\n', "t.csv", "line 3"),
@@ -58,7 +58,7 @@ def test_a_bad_row_is_named_by_file_and_line(content, name, message):
 
 def test_splits_come_from_a_column_or_from_file_names():
     def sizes(root):
-        found = read_splits(Path(root), lambda path: read_table(path, Columns(), ("text",), ("split",)))
+        found = read_splits(Path(root), lambda path: read_table(path, Columns(), ("text",), ("split",)), Data())
         return {split: len(records) for split, records in found.items()}
 
     Path("all.csv").write_text("text,split\na,Train\nb,train\nc,dev")

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Config
+from moco.data.images.decode import SUFFIXES
 from moco.data.images.folder import hold_images
+from moco.data.records import Record, distinct
 from moco.data.source import Items, Retrieval, Seeds, Source, fingerprint
 from moco.data.splits import choose_rows, read_splits
-from moco.data.tables import Record, read_table
+from moco.data.tables import read_table
 from moco.data.text.tokens import Tokens, text_spec
 
 
@@ -29,25 +31,31 @@ class Captions(Source):
             return Tokens(texts, config.model.text_backbone, config.data.max_tokens, device)
 
         root, required = Path(config.data.root or ""), ("image", "caption")
-        splits = read_splits(root, lambda path: read_table(path, config.columns, required, ("split", "label")))
+        splits = read_splits(
+            root,
+            lambda path: read_table(path, config.columns, required, ("split", "label")),
+            config.data,
+            used=lambda path: path.is_dir() or path.suffix.lower() in SUFFIXES,
+        )
         train, held_out = choose_rows(splits, config.data)
-        paths, rows = np.unique([_image_path(record) for record in (*train, *held_out)], return_inverse=True)
+        named = np.array([_image_path(record) for record in train + held_out], dtype=object)
+        paths, rows = np.unique(named, return_inverse=True)
         self._images, spec = hold_images(paths.tolist(), config, device, like)
-        self._rows, self._captions = rows[: len(train)], tokens([record["caption"] for record in train])
+        self._rows, self._captions = rows[: len(train)], tokens(train.texts("caption"))
         self.size, self.inputs = len(train), [spec, text_spec(config.data.max_tokens)]
         self.fingerprint = fingerprint([(record["image"], record["caption"]) for record in train])
         if not held_out:
             return
         # An image may have several captions, and a caption several images.
         images, first, image_of = np.unique(rows[len(train) :], return_index=True, return_inverse=True)
-        texts, text_of = np.unique([record["caption"] for record in held_out], return_inverse=True)
+        texts, text_of = distinct(held_out.column("caption"))
         labels = prompts = None
-        if any("label" in record for record in held_out):
-            classes, labels = np.unique([held_out[row]["label"] for row in first], return_inverse=True)
+        if held_out.has("label"):
+            classes, labels = distinct(held_out.take(first).column("label"))
             prompts = tokens([config.data.prompt.replace("{}", name) for name in classes]).items(view=1)
         self.benchmark = Retrieval(
             Items(len(images), lambda index: self._images.plain(images[index]), labels=labels),
-            tokens(texts.tolist()).items(view=1),
+            tokens(texts).items(view=1),
             np.stack([image_of, text_of], 1),
             both_ways=True,
             class_names=prompts,

@@ -1,6 +1,7 @@
 """Sentences that state a relation between two entities."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Config
+from moco.data.notices import leave_out
+from moco.data.records import Record, Table
 from moco.data.source import Classification, Items, Seeds, Source, fingerprint
 from moco.data.splits import choose_rows, read_splits
-from moco.data.tables import SUFFIXES, Record, read_table
+from moco.data.tables import SUFFIXES, read_table
 from moco.data.text.tokens import Span, Tokens, text_spec
 from moco.errors import MocoError
 
@@ -41,34 +44,38 @@ def mark(record: Record) -> tuple[str, list[Span]]:
     return marked + text[cursor:], [(places[entity, 0], places[entity, 1]) for entity in (0, 1)]
 
 
-def relation_tokens(records: list[Record], config: Config, device: torch.device) -> Tokens:
+def relation_tokens(records: Iterable[Record], config: Config, device: torch.device) -> Tokens:
     texts, spans = zip(*map(mark, records))
     return Tokens(texts, config.model.backbone, config.data.max_tokens, device, spans)
+
+
+def _describes_labels(path: Path) -> bool:
+    return path.stem.lower() == "labels" and path.suffix.lower() in SUFFIXES
 
 
 class Relations(Source):
     needs_dropout = True
 
     def __init__(self, config: Config, device: torch.device, like: Any = None) -> None:
+        def read(path: Path, required: tuple[str, ...] = COLUMNS, optional: str = "split") -> Table:
+            return read_table(path, config.columns, (*required, "label"), (optional,)).with_ids(config.data, "label")
+
         root = Path(config.data.root or "")
-        splits = read_splits(root, lambda path: read_table(path, config.columns, (*COLUMNS, "label"), ("split",)))
+        splits = read_splits(root, read, config.data, used=_describes_labels)
         train, held_out = choose_rows(splits, config.data, by="label")
-        index = {name: label for label, name in enumerate(sorted({record["label"] for record in splits["train"]}))}
+        index = {name: label for label, name in enumerate(sorted(set(splits["train"].texts("label"))))}
         for record in held_out:
             if record["label"] not in index:
                 raise record.error(f"the label {record['label']!r} does not occur in training.")
-        self.labels = np.array([index[record["label"]] for record in train])
+        self.labels = np.array([index[label] for label in train.texts("label")])
         self._tokens = relation_tokens(train, config, device)
         self.size, self.inputs = len(train), [text_spec(config.data.max_tokens, entities=True)]
         self.fingerprint = fingerprint([[record[column] for column in COLUMNS] for record in train], self.labels)
 
         folder = root if root.is_dir() else root.parent
-        files = [
-            path
-            for path in sorted(folder.iterdir())
-            if path.stem.lower() == "labels" and path.suffix.lower() in SUFFIXES
-        ]
-        described = read_table(files[0], config.columns, ("label", "description"), ("name",)) if files else []
+        files = sorted(filter(_describes_labels, folder.iterdir()))
+        described = list(read(files[0], ("description",), "name")) if files else []
+        leave_out(files[1:], "that would describe the labels again")
         names = {record["label"]: record["name"] for record in described if "name" in record}
         if described and config.method.name == "descriptions":
             self.descriptions = _descriptions(described, index, config, device)
