@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from moco.build import backbone_name
 from moco.config.parse import Settings
-from moco.data import recordings, series
+from moco.data import recordings
+from moco.data.format_one import as_trained
 from moco.data.images import decode
 from moco.data.images.folder import hold_images, unreadable
 from moco.data.listing import find_files
@@ -18,6 +20,7 @@ from moco.data.tables import read_table
 from moco.data.text import relations
 from moco.data.text.sentences import read_sentences
 from moco.data.text.tokens import Tokens
+from moco.data.windows import Windows, read_alike
 from moco.device import tune_process, upload
 from moco.errors import MocoError
 from moco.evaluation.features import encode_items
@@ -43,7 +46,7 @@ def _images(trained: Trained, path: Path) -> Named:
 
 def _series(trained: Trained, path: Path) -> Named:
     paths, base = _files(trained, path, recordings.SUFFIXES)
-    windows = series.Windows(paths, trained.config.data, trained.device, trained.inputs[0])
+    windows = Windows(*read_alike(paths, trained.config.data, trained.inputs[0]), trained.device)
     windows.announce()
     names = [
         f"{Path(paths[index]).relative_to(base)}:{start}" for index, start in zip(windows.recording, windows.offset)
@@ -114,6 +117,7 @@ def embed(run: Path, path: Path, out: Path, overrides: Settings) -> None:
         raise MocoError(f"{path} does not exist.")
     require_new(out)
     trained = load_trained(run, overrides, {"train.precision": "fp32", "data.stream": True})
+    trained = replace(trained, config=as_trained(trained.config, trained.inputs[0]))
     tune_process(trained.device, trained.config.train.precision)
     parts = _read(trained, path)
     names = [name for _, some in parts for name in some]

@@ -38,6 +38,8 @@ class Data(Section):
     """What the test split is called."""
     split_by: Literal["column", "name"] = "column"
     """Which decides, where a table in a folder has both a split column and a split in its name."""
+    shared_columns: list[Literal["text", "second", "negative", "image", "caption"]] = []
+    """Columns whose content is meant to recur across splits, such as captions that are class names."""
     suffixes: list[str] | None = None
     """Endings of the images or recordings to read from a folder. Unset: all that are known."""
     size: Annotated[int, Field(ge=8, le=2048)] | None = None
@@ -100,7 +102,7 @@ class Columns(Section):
     item: str = "movieId"
     """The item chosen."""
     rating: str = "rating"
-    """Its rating (read only with `data.min_score`)."""
+    """Its rating (used only with `data.min_score`)."""
     time: str = "timestamp"
     """When, as a number or an ISO 8601 date."""
     order: list[str] | None = None

@@ -16,7 +16,7 @@ _CLOCK = (
 )
 _ANNOTATION = (
     r"(labels?|class|target|category|annotations?|events?|markers?|trigger|subject|patient|participant|session|trial"
-    r"|condition|activity)( ?(id|name|label))?|id"
+    r"|condition|activity|remarks?|comments?|notes)( ?(id|name|label))?|id"
 )
 _UNIT = (
     rf"[(\[].*[)\]]|{_TIME_UNIT}|[munµμk]?(v|a|g|hz|pa|n|w|m)(/s[²2^]*)?|(micro|milli)?volts?|(deg|rad)(/s)?|°.?|%|-|"

@@ -1,7 +1,6 @@
 """Users and the items they chose. The views are a user, a chosen item, and an item that the user ignored."""
 
 import logging
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,11 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Config
-from moco.data.draws import subset, uniform
+from moco.data.census import Census, Contents, Inventory
+from moco.data.content import text_keys
+from moco.data.draws import hashed, subset, uniform
+from moco.data.format_one import splits_by_content
+from moco.data.notices import counted, some
 from moco.data.numbers import NUMBER
 from moco.data.records import Table, distinct
 from moco.data.source import Items, Retrieval, Seeds, Source, fingerprint
@@ -23,6 +26,7 @@ from moco.errors import MocoError
 
 log = logging.getLogger("moco")
 _HELD_OUT_SHARE = 0.1
+_SIDES = ("user", "item")
 
 
 def _seconds(table: Table, row: int, cell: str) -> float:
@@ -44,57 +48,85 @@ def _times(table: Table) -> np.ndarray:
 
 
 def _read(config: Config) -> Table:
-    root, least = Path(config.data.root or ""), config.data.min_score
+    root, rated = Path(config.data.root or ""), config.data.min_score is not None
     files = table_files(root)
     files = [path for path in files if path.stem.lower() == "ratings"] or files
     if len(files) != 1:
         raise MocoError(f"{root} has {len(files)} tables. Set data.root to the file to read.")
-    table = read_table(files[0], config.columns, ("user", "item", "time", *["rating"] * (least is not None)))
+    table = read_table(files[0], config.columns, (*_SIDES, "time", *["rating"] * rated), ("rating",))
     name_the_unread(root, files)
+    return table
+
+
+def _in_time_order(config: Config) -> tuple[list[list[str]], np.ndarray, np.ndarray, Inventory]:
+    """The names of the users and items, the choices (user, item) by user and then by time, and the row of each."""
+    table, least = _read(config), config.data.min_score
+    inventory, rows = table.inventory(), np.arange(len(table))
     if least is not None:
-        count, table = len(table), table.take(np.flatnonzero(table.numbers("rating") >= least))
-        if not table:
+        if not len(rows := rows[table.numbers("rating") >= least]):
             raise MocoError(f"No rating reaches data.min_score={least:g}.")
-        log.info("%d of %d ratings are at least data.min_score=%g, and count as chosen.", len(table), count, least)
-    return table.with_ids(config.data, "user", "item")
+        log.info("%d of %d ratings are at least data.min_score=%g, and count as chosen.", len(rows), len(table), least)
+        table = table.take(rows)
+    table = table.with_ids(config.data, *_SIDES)
+    names, (users, items) = zip(*(distinct(table.column(side)) for side in _SIDES))
+    order = np.lexsort((items, _times(table), users))
+    return list(names), np.stack([users, items], 1)[order], rows[order], inventory
 
 
-def _in_time_order(config: Config) -> tuple[Sequence[list[str]], np.ndarray]:
-    """The names of the users and of the items, and the rows (user, item) sorted by user and then by time."""
-    table = _read(config)
-    names, (users, items) = zip(*(distinct(table.column(side)) for side in ("user", "item")))
-    return names, np.stack([users, items], 1)[np.lexsort((items, _times(table), users))]
+def require_same_ids(side: str, trained: list[str], found: list[str]) -> None:
+    if differing := sorted(set(trained) ^ set(found)):
+        raise MocoError(
+            f"This encoder knows only the users and items that it was trained on, and the data has changed: "
+            f"it has gained or lost {counted(len(differing), side)} ({some(differing, 3)})."
+        )
+
+
+def _content(pairs: np.ndarray, users: int, items: int) -> np.ndarray | None:
+    """The ignored item is drawn anew at each step, so it has a number of its own for each sample."""
+    if max(np.bincount(side).max() for side in pairs.T) == 1:
+        return None
+    return np.column_stack([pairs, np.arange(len(pairs))]) + np.array([0, users, users + items])
 
 
 class Interactions(Source):
     view_count = 3
 
     def __init__(self, config: Config, device: torch.device, like: dict[str, Any] | None = None) -> None:
-        names, pairs = _in_time_order(config)
+        names, pairs, rows, inventory = _in_time_order(config)
         self.inputs = [{"kind": "id", "names": side, "width": config.model.dim} for side in names]
-        if like and like != self.inputs[0]:
-            raise MocoError("This encoder knows only the users and items that it was trained on.")
-        self.device, self._item_count = device, len(names[1])
+        if like:
+            require_same_ids("user", like.get("names", []), names[0])
+        self.device, self._item_count, split = device, len(names[1]), config.data.held_out
 
         # Each user's latest tenth is the test split, and the tenth before it the validation split.
         counts = np.bincount(pairs[:, 0])
         later = counts.cumsum()[pairs[:, 0]] - 1 - np.arange(len(pairs))
         tenth = np.where(counts > 2, np.ceil(counts * _HELD_OUT_SHARE), 0)[pairs[:, 0]]
-        newest = tenth if config.data.held_out == "validation" else 0
-        seen, held_out = pairs[later >= newest + tenth], pairs[(later >= newest) & (later < newest + tenth)]
-        self._pairs = seen[subset(len(seen), config.data.limit)]
-        self.size, self.fingerprint = len(self._pairs), fingerprint(self._pairs)
+        newest = tenth if split == "validation" else 0
+        seen = np.flatnonzero(later >= newest + tenth)
+        latest = np.flatnonzero((later >= newest) & (later < newest + tenth))
+        train = seen[subset(len(seen), config.data.limit)]
+        self._pairs = pairs[train]
+        self.size, self.fingerprint = len(train), fingerprint(self._pairs)
+        if splits_by_content(like):
+            self.content = _content(self._pairs, len(counts), self._item_count)
 
-        chosen = np.unique(seen[:, 0] * self._item_count + seen[:, 1])
+        chosen = np.unique(pairs[seen, 0] * self._item_count + pairs[seen, 1])
         self._chosen_count = np.bincount(chosen // self._item_count, minlength=len(counts))
         self._first = self._chosen_count.cumsum() - self._chosen_count
         # For each chosen item, its user's offset plus the number of ignored items below it: ascending.
         self._gaps = chosen - (np.arange(len(chosen)) - self._first[chosen // self._item_count])
-        held_out = held_out[~np.isin(held_out[:, 0] * self._item_count + held_out[:, 1], chosen)]
-        if len(held_out):
+        # The past cannot be unseen, so a choice that repeats an earlier one leaves the score, not the training data.
+        scored = latest[~np.isin(pairs[latest, 0] * self._item_count + pairs[latest, 1], chosen)]
+        log.info("The %s split has %s.", split, counted(len(scored), "choice"))
+        if len(scored) < len(latest):
+            log.warning("Left out of it: %s made earlier too.", counted(len(latest) - len(scored), "choice"))
+        contents = Contents(hashed(*(text_keys(side)[column] for side, column in zip(names, pairs.T))), rows)
+        self.census = Census(inventory, contents, rows[train], rows[scored], rows[scored], split, drawn=True)
+        if len(scored):
             popularity = np.bincount(self._pairs[:, 1], minlength=self._item_count)
-            towers = [Items(len(side), self._upload, view) for view, side in enumerate(names)]
-            self.benchmark = Retrieval(towers[0], towers[1], held_out, excluded=seen, popularity=popularity)
+            users, items = (Items(len(side), self._upload, view) for view, side in enumerate(names))
+            self.benchmark = Retrieval(users, items, pairs[scored], excluded=pairs[seen], popularity=popularity)
 
     def _upload(self, indices: np.ndarray) -> Tensor:
         return upload(indices, self.device)

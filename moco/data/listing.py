@@ -8,7 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from moco.config.schema import Data
-from moco.data.holdout import carve, split_called, training_rows
+from moco.data.census import SPLITS, Inventory
+from moco.data.content import text_keys
+from moco.data.draws import hashed
+from moco.data.holdout import split_called
 from moco.data.notices import counted, is_hidden, is_note, leave_out, printable, some
 from moco.errors import MocoError
 
@@ -32,10 +35,13 @@ def _walk(folder: Path) -> list[str]:
     return sorted(found)
 
 
+def _endings(suffixes: tuple[str, ...], data: Data) -> tuple[str, ...]:
+    return tuple("." + suffix.lower().lstrip("*.") for suffix in data.suffixes) if data.suffixes else suffixes
+
+
 def find_files(folder: Path, suffixes: tuple[str, ...], data: Data) -> list[str]:
     """The files below `folder` with these endings, or those of `data.suffixes`. The others are counted and named."""
-    if data.suffixes:
-        suffixes = tuple("." + suffix.lower().lstrip("*.") for suffix in data.suffixes)
+    suffixes = _endings(suffixes, data)
     found: list[str] = []
     others: list[str] = []
     for path in _walk(folder):
@@ -75,17 +81,24 @@ def _class_names(paths: list[str], folder: Path) -> list[str] | None:
     return None if loose else [name for name, _, _ in parts]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Listing:
-    paths: list[str]  # training files, then held-out ones
-    training: int  # how many of them are training files
-    labels: np.ndarray | None
+    root: Path
+    paths: list[str]
+    declared: np.ndarray  # the split of each, as an index into SPLITS
+    labels: np.ndarray | None  # -1 in a held-out folder that is not scored
     classes: list[str]
+    has_splits: bool
 
-    def without(self, bad: set[str]) -> "Listing":
-        kept = np.array([path not in bad for path in self.paths])
-        labels = None if self.labels is None else self.labels[kept]
-        return Listing([p for p in self.paths if p not in bad], int(kept[: self.training].sum()), labels, self.classes)
+    @property
+    def needed(self) -> np.ndarray:
+        """The rows that may be trained on or scored."""
+        return np.arange(len(self.paths)) if self.labels is None else np.flatnonzero(self.labels >= 0)
+
+    def inventory(self, glances: np.ndarray) -> Inventory:
+        start = len(os.path.join(self.root, ""))
+        names, rows = [path[start:] for path in self.paths], np.arange(len(self.paths))
+        return Inventory(names, rows, np.zeros_like(rows), "", hashed(text_keys(names), glances))
 
 
 def _held_out(
@@ -103,6 +116,10 @@ def _held_out(
                     )
                 return folder, files, names
     return None, [], []
+
+
+def _in_class_folders(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    return [path for path in _walk(folder) if path.lower().endswith(suffixes) and os.path.dirname(path) != str(folder)]
 
 
 def _name_the_unread(root: Path, splits: dict[str, Path], scored: Path | None) -> None:
@@ -128,24 +145,14 @@ def list_folder(data: Data, suffixes: tuple[str, ...], bare_classes: bool = Fals
     log.info("Read %s: %s %s.", folder, counted(len(paths), "file"), labelled)
     scored, held_out, held_names = _held_out(splits, classes, suffixes, data) if classes else (None, [], [])
     if scored:
-        log.info("Read %s: %s, held out.", scored, counted(len(held_out), "file"))
+        log.info("Read %s: %s.", scored, counted(len(held_out), "file"))
     if splits:
         _name_the_unread(root, splits, scored)
-    if not classes:
-        return Listing(paths, len(paths), None, [])
     index = {name: label for label, name in enumerate(classes)}
-    labels = np.array([index[name] for name in names + held_names])
-    if splits:
-        return Listing(paths + held_out, len(paths), labels, shown)
-    train, test = carve(len(paths), labels, share=0.2)
-    log.info("%d of them, a fifth of each class, are the test split.", len(test))
-    rows = train if data.held_out == "validation" else np.concatenate([train, test])
-    return Listing([paths[row] for row in rows], len(train), labels[rows], shown)
-
-
-def split_rows(listing: Listing, data: Data) -> tuple[np.ndarray, np.ndarray | None]:
-    """Rows of the listing to train on and to evaluate on."""
-    own = np.arange(listing.training, len(listing.paths))
-    labels = None if listing.labels is None else listing.labels[: listing.training]
-    train, carved = training_rows(listing.training, labels, data, has_validation=len(own) > 0 or labels is None)
-    return train, own if len(own) else carved
+    labels, declared = [index[name] for name in names if classes], [0] * len(paths)
+    for split in (split for split in SPLITS[1:] if split in splits and classes):
+        # The split that is not scored is listed too, since its content must stay out of training.
+        files = held_out if splits[split] == scored else _in_class_folders(splits[split], _endings(suffixes, data))
+        labels += [index[name] for name in held_names] if splits[split] == scored else [-1] * len(files)
+        paths, declared = paths + files, declared + [SPLITS.index(split)] * len(files)
+    return Listing(root, paths, np.array(declared), np.array(labels) if classes else None, shown, bool(splits))

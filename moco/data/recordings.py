@@ -28,7 +28,7 @@ class Recording(NamedTuple):
 
 def _is_reading(cell: str) -> bool:
     """A number, or a missing one, which must be refused and not taken for a header."""
-    return is_number(cell) or cell.lower().lstrip("-#") in ("nan", "inf", "na", "n/a", "null")
+    return is_number(cell) or bool(re.fullmatch(r"[-#]*(nan|inf|na|n/a|null)|#[a-z/0]+[!?]", cell.lower()))
 
 
 def _is_whole(row: Row) -> bool:
@@ -75,14 +75,18 @@ def _layout(reading: Delimited, data: Data) -> tuple[int, int, list[list[str]]]:
         return [_is_reading(cell) for cell in row.cells[: row.width]]
 
     def holds_readings(row: Row) -> bool:
-        """Its first column may be a date, or lack its value."""
-        return any(kinds(row)) and (kinds(row)[0] or not row.cells[0] or kinds(row) == kinds(rows[-1]))
+        """Its first cell may be a date, or be spoilt. Only beside a time can numbers be the names of columns."""
+        if not any(kinds(row)) or (row.cells[0] and is_clock(row.cells[0])):
+            return False
+        like_the_last = row.width == rows[-1].width and (kinds(row)[-1] or kinds(row) == kinds(rows[-1]))
+        return kinds(row)[0] or not row.cells[0] or like_the_last
 
     first = next((index for index, row in enumerate(rows) if holds_readings(row)), 0)
-    first += _is_numbered_header(reading.path, rows[first:], data)
+    if not first or rows[first - 1].width < rows[first].width:  # no names stand above it
+        first += _is_numbered_header(reading.path, rows[first:], data)
     width = rows[first].width
-    if first and width < rows[first - 1].width == rows[-1].width:  # the first readings lack their last
-        width = rows[-1].width
+    if first and width < rows[first - 1].width <= max(len(rows[first].cells), rows[-1].width):  # some cells are empty
+        width = rows[first - 1].width
     # A title that a spreadsheet has padded is narrower than the readings.
     headers = [[cell.lower() for cell in row.cells[:width]] for row in rows[:first] if row.width == width]
     return rows[first].line, width, headers

@@ -10,11 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from moco.config.schema import Data
+from moco.data.census import Inventory
+from moco.data.content import text_keys
 from moco.data.delimited import error_at, filled
+from moco.data.draws import hashed
 from moco.data.numbers import parse_numbers
 from moco.errors import MocoError
 
 log = logging.getLogger("moco")
+_AT_ONCE = 4096
 _WHOLE = r"^(-?\d+)[.,]00?$"  # three zeros could be thousands
 
 
@@ -48,6 +52,12 @@ def distinct(cells: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
     return names.to_pylist(), pc.index_in(cells, names).to_numpy().astype(np.int64)
 
 
+def _keys(cells: pa.ChunkedArray) -> np.ndarray:
+    coded = pc.dictionary_encode(cells.cast(pa.large_string()).combine_chunks())
+    texts = (coded.dictionary[start : start + _AT_ONCE] for start in range(0, len(coded.dictionary), _AT_ONCE))
+    return text_keys(text for some in texts for text in some.to_pylist())[coded.indices.to_numpy()]
+
+
 @dataclass(frozen=True)
 class Table:
     cells: pa.Table  # a column of text for each `columns.*` setting that was asked for; "" where there is none
@@ -59,7 +69,7 @@ class Table:
         return len(self.lines)
 
     def __iter__(self) -> Iterator[Record]:
-        rows = (cells for batch in self.cells.to_batches(4096) for cells in batch.to_pylist())
+        rows = (cells for batch in self.cells.to_batches(_AT_ONCE) for cells in batch.to_pylist())
         return (Record(self.paths[file], int(line), cells) for file, line, cells in zip(self.files, self.lines, rows))
 
     def error(self, row: int, problem: str) -> MocoError:
@@ -81,11 +91,26 @@ class Table:
     def numbers(self, column: str) -> np.ndarray:
         return parse_numbers(self.column(column), self.error)
 
+    def keys(self, column: str) -> np.ndarray:
+        """Of each cell's content."""
+        return _keys(self.cells[column])
+
+    def inventory(self, *more: np.ndarray) -> Inventory:
+        """`more` are numbers for whatever else was read for each row."""
+        digests = np.repeat(hashed(*more), 1 if more else len(self))
+        for column in filter(self.has, self.cells.column_names):
+            cells = self.cells[column]
+            whole = pc.match_substring_regex(cells, r"^[1-9]\d{0,17}$").to_numpy()  # ids and times need no hashing
+            values = np.empty(len(self), dtype=np.uint64)
+            values[whole], values[~whole] = cells.filter(whole).cast(pa.uint64()), _keys(cells.filter(~whole))
+            digests += hashed(text_keys([column]), values) * filled(cells)
+        return Inventory([path.name for path in self.paths], self.files, self.lines, "line", digests)
+
     def take(self, rows: np.ndarray) -> "Table":
         return Table(self.cells.take(rows), self.lines[rows], self.paths, self.files[rows])
 
     def __add__(self, other: "Table") -> "Table":
-        files = np.concatenate([self.files, other.files + len(self.paths)])
+        files = np.concatenate([self.files, other.files.astype(np.int32) + len(self.paths)])
         cells = pa.concat_tables([self.cells, other.cells.select(self.cells.column_names)])
         return Table(cells, np.concatenate([self.lines, other.lines]), [*self.paths, *other.paths], files)
 

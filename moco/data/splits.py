@@ -3,12 +3,16 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 from pathlib import Path
 
 import numpy as np
 
 from moco.config.schema import Data
-from moco.data.holdout import split_called, training_rows
+from moco.data.census import SPLITS, Contents
+from moco.data.delimited import filled
+from moco.data.holdout import split_called
 from moco.data.notices import is_hidden, is_note, leave_out
 from moco.data.records import Table, distinct
 from moco.data.tables import SUFFIXES
@@ -82,10 +86,19 @@ def read_splits(
     return splits
 
 
-def choose_rows(splits: dict[str, Table], data: Data, by: str | None = None) -> tuple[Table, Table]:
-    """The rows to train on and to evaluate on. A validation split that must be made takes a share of each `by`."""
-    train = splits["train"]
-    labels = distinct(train.column(by))[1] if by else None
-    rows, carved = training_rows(len(train), labels, data, has_validation="validation" in splits)
-    held_out = splits.get(data.held_out) or splits.get("validation") or train.take(rows[:0])
-    return train.take(rows), held_out if carved is None else train.take(carved)
+def joined(splits: dict[str, Table]) -> tuple[Table, np.ndarray]:
+    """All rows, and the split of each as an index into SPLITS."""
+    present = [split for split in SPLITS if split in splits]
+    declared = np.repeat([SPLITS.index(split) for split in present], [len(splits[split]) for split in present])
+    return reduce(add, (splits[split] for split in present)), declared
+
+
+def contents_of(table: Table, keys: dict[str, np.ndarray], data: Data, images: Sequence[str] = ()) -> Contents:
+    """From the keys of each column that tells samples apart."""
+    if unknown := [column for column in data.shared_columns if column not in keys]:
+        raise MocoError(f"data.shared_columns: {data.name} data is split by {', '.join(keys)}, not by {unknown[0]}.")
+    owners = {name: np.flatnonzero(filled(table.cells[name])) for name in keys if name not in data.shared_columns}
+    if not owners:
+        raise MocoError("data.shared_columns must leave a column by which to tell held-out samples from the rest.")
+    held = np.concatenate([keys[name][rows] for name, rows in owners.items()])
+    return Contents(held, np.concatenate(list(owners.values())), images if "image" in owners else ())

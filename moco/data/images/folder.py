@@ -9,12 +9,16 @@ import numpy as np
 import torch
 
 from moco.config.schema import Config, Data
+from moco.data.census import SPLITS, Contents
+from moco.data.content import file_keys, glance_keys, numbered
 from moco.data.draws import subset
+from moco.data.format_one import splits_by_content
+from moco.data.holdout import Samples, divide
 from moco.data.images import decode
 from moco.data.images.augment import Augmenter
 from moco.data.images.source import ImageSource
 from moco.data.images.stores import IMAGENET, SMALL, Images, Resident, Streamed, image_spec, workers
-from moco.data.listing import list_folder, split_rows
+from moco.data.listing import list_folder
 from moco.data.source import Source, fingerprint
 from moco.errors import MocoError
 
@@ -79,23 +83,28 @@ def hold_images(
 def open_folder(
     config: Config, device: torch.device, like: dict[str, Any] | None = None, moments: Moments = IMAGENET
 ) -> Source:
-    data = config.data
+    data, by_content = config.data, splits_by_content(like)
     listing = list_folder(data, decode.SUFFIXES)
+    declared, glances = listing.declared, glance_keys(listing.paths)
     if data.bad_files == "skip":
-        listing = listing.without(unreadable(listing.paths, data))
-        if not listing.training:
-            raise MocoError(f"data.root: none of the images in {data.root} can be read.")
-    train, held_out = split_rows(listing, data)
-    used = train if held_out is None else np.concatenate([train, held_out])
+        bad = unreadable([listing.paths[row] for row in listing.needed], data)
+        declared = np.where([path in bad for path in listing.paths], -1, declared)
+        if lost := set(listing.declared.tolist()) - set(declared.tolist()):
+            raise MocoError(f"data.root: none of the {SPLITS[min(lost)]} images in {data.root} can be read.")
+    contents = Contents.single(file_keys(listing.paths, glances), listing.paths)
+    samples = Samples(listing.inventory(glances), contents, declared, listing.labels)
+    census = divide(samples, data, by_content, draw_validation=listing.labels is not None)
+    count, used = len(census.train), np.concatenate([census.train, census.scored])
     paths = [listing.paths[row] for row in used]
     images, spec = hold_images(paths, config, device, like, moments)
-    names = [path[len(data.root or "") :].lstrip(os.sep) for path in paths[: len(train)]]
-    return ImageSource(
+    source = ImageSource(
         images,
         spec,
-        np.arange(len(train)),
-        None if held_out is None else np.arange(len(train), len(used)),
+        np.arange(count),
+        np.arange(count, len(used)) if len(census.scored) else None,
         None if listing.labels is None else listing.labels[used],
         listing.classes,
-        fingerprint(names),
+        fingerprint([path[len(data.root or "") :].lstrip(os.sep) for path in paths[:count]]),
     )
+    source.census, source.content = census, numbered(contents.keys[census.train]) if by_content else None
+    return source

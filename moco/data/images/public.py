@@ -1,6 +1,7 @@
 """Digits, Fashion-MNIST and CIFAR."""
 
 import gzip
+import logging
 import zlib
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,11 @@ import torch
 from filelock import FileLock
 
 from moco.config.schema import Config
-from moco.data.holdout import training_rows
+from moco.data.census import SPLITS, Contents, Inventory
+from moco.data.content import keys_of, numbered
+from moco.data.draws import hashed
+from moco.data.format_one import splits_by_content
+from moco.data.holdout import Samples, divide
 from moco.data.images.augment import Augmenter
 from moco.data.images.folder import open_folder
 from moco.data.images.source import ImageSource
@@ -19,6 +24,7 @@ from moco.data.source import Source, fingerprint
 from moco.errors import MocoError
 from moco.files import cache_folder
 
+log = logging.getLogger("moco")
 Loaded = tuple[np.ndarray, np.ndarray, int, list[str]]  # pixels (N, C, H, W), labels, training rows, class names
 _MOMENTS = {
     "digits": ([0.305], [0.376]),
@@ -92,6 +98,14 @@ def _cifar(name: str, root: str | None) -> Loaded:
     return pixels, np.array(train.targets + test.targets), len(train), train.classes
 
 
+def _samples(name: str, pixels: np.ndarray, labels: np.ndarray, count: int) -> Samples:
+    rows, keys = np.arange(len(pixels)), keys_of(np.ascontiguousarray(pixels))
+    test = (rows >= count).astype(np.int64)
+    files = [f"{name} train", f"{name} test"]
+    inventory = Inventory(files, test, rows - test * count, "image", hashed(keys, labels, test))
+    return Samples(inventory, Contents.single(keys), test * SPLITS.index("test"), labels)
+
+
 def open_public(config: Config, device: torch.device, like: dict[str, Any] | None = None) -> Source:
     data = config.data
     if data.name.startswith("cifar") and data.root and (Path(data.root) / "train").is_dir():
@@ -106,7 +120,10 @@ def open_public(config: Config, device: torch.device, like: dict[str, Any] | Non
     if spec["channels"] != pixels.shape[1]:
         raise MocoError(f"The encoder reads {spec['channels']} channels, and {data.name} has {pixels.shape[1]}.")
     labels = labels.astype(np.int64)
-    train, validation = training_rows(count, labels[:count], data)
-    held_out = np.arange(count, len(pixels)) if validation is None else validation
+    log.info("Read %s: %s training images in %d classes.", data.name, f"{count:,}", len(classes))
+    census = divide(_samples(data.name, pixels, labels, count), data, splits_by_content(like))
     images = Resident(pixels, Augmenter(config.augment, spec, device, config.train.compile is True))
-    return ImageSource(images, spec, train, held_out, labels, classes, fingerprint(labels[train]))
+    source = ImageSource(images, spec, census.train, census.scored, labels, classes, fingerprint(labels[census.train]))
+    source.census = census
+    source.content = numbered(census.contents.keys[census.train]) if splits_by_content(like) else None
+    return source

@@ -1,5 +1,6 @@
 """Images with captions: the first view is the image, the second its text."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,20 +10,23 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Config
+from moco.data.content import file_keys, glance_keys, numbered
+from moco.data.format_one import splits_by_content
+from moco.data.holdout import Samples, divide
 from moco.data.images.decode import SUFFIXES
 from moco.data.images.folder import hold_images
-from moco.data.records import Record, distinct
+from moco.data.records import Table, distinct
 from moco.data.source import Items, Retrieval, Seeds, Source, fingerprint
-from moco.data.splits import choose_rows, read_splits
+from moco.data.splits import contents_of, joined, read_splits
 from moco.data.tables import read_table
 from moco.data.text.tokens import Tokens, text_spec
 
 
-def _image_path(record: Record) -> str:
-    path = record.path.parent / record["image"].replace("\\", "/")
-    if not path.is_file():
-        raise record.error(f"the image {path} does not exist.")
-    return str(path)
+def _image_files(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The paths that the rows name, each once, and which of them each row has."""
+    names = zip(table.files, table.texts("image"))
+    paths = [str(table.paths[file].parent / name.replace("\\", "/")) for file, name in names]
+    return np.unique(np.array(paths, dtype=object), return_inverse=True)
 
 
 class Captions(Source):
@@ -37,10 +41,23 @@ class Captions(Source):
             config.data,
             used=lambda path: path.is_dir() or path.suffix.lower() in SUFFIXES,
         )
-        train, held_out = choose_rows(splits, config.data)
-        named = np.array([_image_path(record) for record in train + held_out], dtype=object)
-        paths, rows = np.unique(named, return_inverse=True)
-        self._images, spec = hold_images(paths.tolist(), config, device, like)
+        table, declared = joined(splits)
+        files, file_of = _image_files(table)
+        glances, by_content = glance_keys(files.tolist()), splits_by_content(like)
+        keys = {"image": file_keys(files.tolist(), glances)[file_of], "caption": table.keys("caption")}
+        contents = contents_of(table, keys, config.data, files[file_of].tolist())
+        samples = Samples(table.inventory(declared, glances[file_of]), contents, declared)
+        self.census = census = divide(samples, config.data, by_content)
+        self.content = numbered(*(column[census.train] for column in keys.values())) if by_content else None
+        train, held_out = table.take(census.train), table.take(census.scored)
+        used = np.concatenate([census.train, census.scored])
+        if (missing := next((row for row in used if not os.path.isfile(files[file_of[row]])), None)) is not None:
+            raise table.error(missing, f"the image {files[file_of[missing]]} does not exist.")
+        if by_content:  # copies of an image are one image, also among the candidates of a search
+            _, first, copy_of = np.unique(keys["image"][used], return_index=True, return_inverse=True)
+            file_of[used] = file_of[used][first][copy_of]
+        needed, rows = np.unique(file_of[used], return_inverse=True)
+        self._images, spec = hold_images(files[needed].tolist(), config, device, like)
         self._rows, self._captions = rows[: len(train)], tokens(train.texts("caption"))
         self.size, self.inputs = len(train), [spec, text_spec(config.data.max_tokens)]
         self.fingerprint = fingerprint([(record["image"], record["caption"]) for record in train])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,14 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Config
+from moco.data.content import numbered
+from moco.data.draws import hashed
+from moco.data.format_one import splits_by_content
+from moco.data.holdout import Samples, divide
 from moco.data.notices import leave_out
-from moco.data.records import Record, Table
+from moco.data.records import Record, Table, distinct
 from moco.data.source import Classification, Items, Seeds, Source, fingerprint
-from moco.data.splits import choose_rows, read_splits
+from moco.data.splits import contents_of, joined, read_splits
 from moco.data.tables import SUFFIXES, read_table
 from moco.data.text.tokens import Span, Tokens, text_spec
 from moco.errors import MocoError
@@ -62,7 +67,13 @@ class Relations(Source):
 
         root = Path(config.data.root or "")
         splits = read_splits(root, read, config.data, used=_describes_labels)
-        train, held_out = choose_rows(splits, config.data, by="label")
+        table, declared = joined(splits)
+        # A sentence stays in one split whichever entities it marks, though each pair of them is a sample of its own.
+        contents = contents_of(table, {"text": table.keys("text")}, config.data)
+        samples = Samples(table.inventory(declared), contents, declared, distinct(table.cells["label"])[1])
+        self.census = census = divide(samples, config.data, splits_by_content(like))
+        train, held_out = table.take(census.train), table.take(census.scored)
+        self.content = numbered(hashed(*map(train.keys, COLUMNS))) if splits_by_content(like) else None
         index = {name: label for label, name in enumerate(sorted(set(splits["train"].texts("label"))))}
         for record in held_out:
             if record["label"] not in index:
@@ -74,7 +85,10 @@ class Relations(Source):
 
         folder = root if root.is_dir() else root.parent
         files = sorted(filter(_describes_labels, folder.iterdir()))
-        described = list(read(files[0], ("description",), "name")) if files else []
+        described: list[Record] = []
+        if files:
+            meanings = read(files[0], ("description",), "name")
+            described, self.census = list(meanings), replace(census, inventory=census.inventory + meanings.inventory())
         leave_out(files[1:], "that would describe the labels again")
         names = {record["label"]: record["name"] for record in described if "name" in record}
         if described and config.method.name == "descriptions":
