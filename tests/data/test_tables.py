@@ -1,11 +1,19 @@
+import json
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from moco.build import build_source
+from moco.cli import main
 from moco.config.schema import Columns, Data
 from moco.data.splits import read_splits
 from moco.data.tables import read_table
+from moco.data.text.sentences import read_sentences
 from moco.errors import MocoError
+from tests.fixtures import recipe_words, write_csv
+from tests.helpers import CPU, config, run
 
 EXPECTED = [('a "b", c', "é", 1.5), ("d", "007", 2)]
 
@@ -49,6 +57,8 @@ def test_a_table_as_people_save_it_reads_the_same(content, name):
         ("text,second\né,b".encode("cp1252"), "t.csv", "Save it as UTF-8"),
         ('{"text": "a", "second": "b", "score": 1}\n{"text":', "t.jsonl", "line 2: this is not JSON"),
         ('{"text": ["a"]}', "t.jsonl", "line 1: text must"),
+        ('{"text": "a \\ud83d"}', "t.jsonl", "line 1: text holds .*ud83d.*half of a character"),
+        ("0,a red cat,0\n1,a blue dog,1", "t.csv", "column 1 looks like ids.*columns.order"),
     ],
 )
 def test_a_bad_row_is_named_by_file_and_line(content, name, message):
@@ -69,3 +79,61 @@ def test_splits_come_from_a_column_or_from_file_names():
     Path("all.csv").write_text("text,split\na,train\nb,tset")
     with pytest.raises(MocoError, match="line 3: the split must be"):
         sizes("all.csv")
+
+
+def test_a_split_column_outranks_the_name_of_its_file(data):
+    rows = [
+        (f"a{' cat' * row}", f"the{' dog' * row}", 4 + row % 2, "train" if row < 8 else "test") for row in range(12)
+    ]
+    write_csv(Path("d/pairs_train_test.csv"), [("text", "second", "score", "split"), *rows])
+    by_column, by_name = (
+        build_source(config(recipe_words("sbert", data), f"data.root=d data.split_by={by}"), CPU)
+        for by in ("column", "name")
+    )
+    assert (by_column.size, by_column.benchmark.first.count, by_name.size, by_name.benchmark) == (8, 4, 12, None)
+
+
+def test_tables_that_are_not_read_are_named(caplog):
+    for name in ("train.csv", "eval.csv", "more_pairs.csv", "README.txt"):
+        write_csv(Path("d", name), [("text",), (name,)])
+    splits = read_splits(Path("d"), lambda path: read_table(path, Columns(), ("text",), ("split",)), Data())
+    assert list(splits) == ["train"] and "Left out 2 files in d: eval.csv, more_pairs.csv." in caplog.text
+
+
+def test_the_columns_of_a_table_without_a_header_can_be_listed():
+    Path("t.csv").write_text("0,a red cat,0\n1,a blue dog,1")
+    found = read_sentences(Path("t.csv"), config("columns.order=id,text,label"))
+    assert found.texts("text") == ["a red cat", "a blue dog"] and not found.has("second")
+
+
+def test_one_tab_does_not_make_sentences_a_table():
+    Path("t.txt").write_text("a red cat\nthe\tdog\na bird\n")
+    assert read_sentences(Path("t.txt"), config()).texts("text") == ["a red cat", "the\tdog", "a bird"]
+
+
+@pytest.mark.parametrize(("ids", "users"), [("numbers", ["01", "1"]), ("text", ["01", "1", "1.0"])])
+def test_ids_that_a_spreadsheet_gave_decimals_are_the_same(ids, users):
+    write_csv(Path("r.csv"), [("userId", "movieId", "timestamp"), ("1", 5, 0), ("1.0", 6, 1), ("01", 5, 2)])
+    assert build_source(config(f"recipe=movielens data.root=r.csv data.ids={ids}"), CPU).inputs[0]["names"] == users
+
+
+def test_a_table_makes_no_python_objects_for_its_rows():
+    rows = (f"{row % 600},{row % 9000},{1_200_000_000 + row}\n" for row in range(100_000))
+    Path("r.csv").write_text("userId,movieId,timestamp\n" + "".join(rows))
+    tracemalloc.start()
+    try:
+        table = read_table(Path("r.csv"), Columns(), ("user", "item", "time"))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(table) == 100_000 and peak < 5 * Path("r.csv").stat().st_size
+
+
+def test_one_long_text_does_not_set_the_width_of_all_names(data):
+    run(recipe_words("simcse", data), "train.steps=1 eval.metrics=[] out=run")
+    texts = ["a cat"] * 500 + ["the dog " * 4000 + "sees"]
+    Path("t.txt").write_text("\n".join(texts))
+    assert main(["embed", "run", "t.txt", "out.npz"]) == 0
+    saved = np.load("out.npz")
+    assert saved["names"].tolist() == [*texts[:-1], texts[-1][:1024]] and Path("out.npz").stat().st_size < 100_000
+    assert json.loads(saved["long_names"].item()) == {"500": texts[-1]}
