@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from moco.build import build_source
 from moco.config.identity import short_hash
@@ -56,7 +57,7 @@ def _recall(trained: Trained, own: Config, source: Source) -> np.ndarray | None:
         with suppress(MocoError, OSError):
             config = amend(own, {"data.root": root})
             same = (config.data, config.columns) == (trained.config.data, trained.config.columns)
-            then = source if same else build_source(config, trained.device, like)
+            then = source if same else build_source(config, torch.device("cpu"), like)
             if STAMP in like:
                 intact = like[STAMP] == ledger.data_fingerprint(then)
             else:  # an export of format 1 has no fingerprint

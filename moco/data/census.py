@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from moco.data.content import glance_keys, keys_of, whole_keys
+from moco.data.content import among, glance_keys, keys_of, whole_keys
 from moco.data.notices import printable
 
 SPLITS = ("train", "validation", "test")
@@ -53,7 +53,7 @@ class Contents:
     def holding(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Whether each of `rows` holds any of `keys`."""
         mine = np.isin(self.owners, rows)
-        return np.isin(rows, self.owners[mine][np.isin(self.keys[mine], keys)])
+        return np.isin(rows, self.owners[mine][among(self.keys[mine], keys)])
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,13 @@ class Census:
     @property
     def trained_keys(self) -> np.ndarray:
         """Without held-out content: a format-1 run may have trained on some, and is still scored as it was."""
-        return np.setdiff1d(self.contents.of(self.train), self.contents.of(self.held_out))
+        keys = self.contents.of(self.train)
+        return keys[~among(keys, self.contents.of(self.held_out))]
 
     def scored_among(self, keys: np.ndarray) -> np.ndarray:
         """The scored rows that hold any of `keys`, which may come from other data."""
         found = self.contents.holding(self.scored, keys)
         if self.contents.images:  # which key a file gets depends on the files beside it
             paths = [self.contents.images[row] for row in self.scored]
-            found |= np.isin(glance_keys(paths), keys) | np.isin(whole_keys(paths), keys)
+            found |= among(glance_keys(paths), keys) | among(whole_keys(paths), keys)
         return self.scored[found]

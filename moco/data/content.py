@@ -3,13 +3,20 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from hashlib import sha256
+from contextlib import suppress
+from hashlib import file_digest, sha256
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from moco.errors import MocoError
+from moco.files import atomic, cache_folder
 
 _GLANCE = 4096  # bytes, from the middle of a file and again from its end
 _FILES_AT_ONCE = 1024
+_CACHED_FROM = 10_000  # files
 _THREADS = 8  # they wait for the disk, not for a core
 
 
@@ -26,29 +33,24 @@ def text_keys(texts: Iterable[str]) -> np.ndarray:
     return keys_of(text.encode(errors="surrogateescape") for text in texts)
 
 
-def _glance(file: int) -> bytes:
-    size = os.fstat(file).st_size
-    if size <= 2 * _GLANCE:
-        return sha256(os.read(file, size)).digest()
-    parts = (os.pread(file, _GLANCE, start) for start in ((size - _GLANCE) // 2, size - _GLANCE))
+def _glance(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size <= 2 * _GLANCE:
+            return sha256(file.readall()).digest()
+        parts = [os.pread(file.fileno(), _GLANCE, start) for start in ((size - _GLANCE) // 2, size - _GLANCE)]
     return sha256(b"".join([b"%d" % size, *parts])).digest()
 
 
-def _whole(file: int) -> bytes:
-    digest = sha256()
-    while block := os.read(file, 1 << 20):
-        digest.update(block)
-    return digest.digest()
+def _whole(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file_digest(file, sha256).digest()
 
 
-def _file_keys(paths: Sequence[str], digest: Callable[[int], bytes]) -> np.ndarray:
+def _each(digest: Callable[[str], bytes], paths: Sequence[str]) -> np.ndarray:
     def one(path: str) -> bytes:
         try:
-            file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-            try:
-                return digest(file)
-            finally:
-                os.close(file)
+            return digest(path)
         except OSError:  # whoever decodes the file refuses or skips it
             return sha256(os.fsencode(os.path.basename(path))).digest()
 
@@ -57,6 +59,26 @@ def _file_keys(paths: Sequence[str], digest: Callable[[int], bytes]) -> np.ndarr
 
     with ThreadPoolExecutor(_THREADS) as pool:
         return np.concatenate([_joined([]), *pool.map(several, range(0, len(paths), _FILES_AT_ONCE))])
+
+
+def _state(path: str) -> bytes:
+    status = os.stat(path)
+    return sha256(b"%b %d %d %d" % (os.fsencode(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).digest()
+
+
+def _file_keys(paths: Sequence[str], digest: Callable[[str], bytes]) -> np.ndarray:
+    """Many files are opened only once: their keys are kept for as long as none of them is touched."""
+    if len(paths) < _CACHED_FROM:
+        return _each(digest, paths)
+    name, state = f"keys{digest.__name__}-{text_keys(paths[:1])[0]:016x}", _each(_state, paths)
+    with suppress(OSError):
+        saved = (cache_folder() / name).read_bytes()
+        if saved[:32] == sha256(state.tobytes() + saved[32:]).digest():
+            return np.frombuffer(saved[32:], dtype="<u8").copy()
+    keys = _each(digest, paths)
+    with suppress(OSError, MocoError), atomic(cache_folder() / name) as file:
+        file.write(sha256(state.tobytes() + keys.tobytes()).digest() + keys.tobytes())
+    return keys
 
 
 def glance_keys(paths: Sequence[str]) -> np.ndarray:
@@ -74,6 +96,11 @@ def file_keys(paths: Sequence[str], glances: np.ndarray) -> np.ndarray:
     keys, alike = glances.copy(), np.flatnonzero(counts[kind] > 1)
     keys[alike] = whole_keys([paths[row] for row in alike.tolist()])
     return keys
+
+
+def among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`np.isin`, which is several times slower on millions of scattered keys."""
+    return pc.is_in(pa.array(keys), pa.array(others)).to_numpy(zero_copy_only=False)
 
 
 def numbered(*views: np.ndarray) -> np.ndarray | None:

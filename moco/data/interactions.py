@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from moco.config.schema import Config
 from moco.data.census import Census, Contents, Inventory
-from moco.data.content import text_keys
+from moco.data.content import among, text_keys
 from moco.data.draws import hashed, subset, uniform
 from moco.data.format_one import splits_by_content
 from moco.data.notices import counted, some
@@ -93,6 +94,7 @@ class Interactions(Source):
 
     def __init__(self, config: Config, device: torch.device, like: dict[str, Any] | None = None) -> None:
         names, pairs, rows, inventory = _in_time_order(config)
+        pa.default_memory_pool().release_unused()
         self.inputs = [{"kind": "id", "names": side, "width": config.model.dim} for side in names]
         if like:
             require_same_ids("user", like.get("names", []), names[0])
@@ -111,13 +113,14 @@ class Interactions(Source):
         if splits_by_content(like):
             self.content = _content(self._pairs, len(counts), self._item_count)
 
-        chosen = np.unique(pairs[seen, 0] * self._item_count + pairs[seen, 1])
+        chosen = np.sort(pairs[seen, 0] * self._item_count + pairs[seen, 1])
+        chosen = chosen[np.diff(chosen, prepend=-1) > 0]
         self._chosen_count = np.bincount(chosen // self._item_count, minlength=len(counts))
         self._first = self._chosen_count.cumsum() - self._chosen_count
         # For each chosen item, its user's offset plus the number of ignored items below it: ascending.
         self._gaps = chosen - (np.arange(len(chosen)) - self._first[chosen // self._item_count])
         # The past cannot be unseen, so a choice that repeats an earlier one leaves the score, not the training data.
-        scored = latest[~np.isin(pairs[latest, 0] * self._item_count + pairs[latest, 1], chosen)]
+        scored = latest[~among(pairs[latest, 0] * self._item_count + pairs[latest, 1], chosen)]
         log.info("The %s split has %s.", split, counted(len(scored), "choice"))
         if len(scored) < len(latest):
             log.warning("Left out of it: %s made earlier too.", counted(len(latest) - len(scored), "choice"))

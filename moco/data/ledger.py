@@ -13,6 +13,7 @@ import torch
 
 from moco.config.schema import Config
 from moco.data.census import Inventory
+from moco.data.content import among
 from moco.data.draws import hashed
 from moco.data.format_one import STAMP, as_trained
 from moco.data.source import Source
@@ -60,8 +61,8 @@ def write_ledger(folder: Path, source: Source) -> None:
     if not source.census:
         return
     read, trained = source.census.inventory, source.census.trained_keys
-    if earlier := read_ledger(folder):  # it may name files that have since been replaced
-        trained = np.union1d(trained, earlier.trained) if earlier.stamp == source.inputs[0].get(STAMP) else trained
+    if (earlier := read_ledger(folder)) and earlier.stamp == source.inputs[0].get(STAMP):  # files may be replaced
+        trained = np.concatenate([trained, earlier.trained[~among(earlier.trained, trained)]])
     about = json.dumps({"files": list(read.files), "unit": read.unit, "stamp": source.inputs[0].get(STAMP)})
     text, places = np.frombuffer(about.encode(), np.uint8), np.array([read.file, read.number], dtype=np.int32)
     with atomic(folder / LEDGER) as out:
@@ -90,7 +91,7 @@ def _only_in(these: Inventory, others: Inventory) -> np.ndarray:
         copy[order] = np.arange(len(order)) - np.searchsorted(digests[order], digests[order])
         return hashed(digests, copy)
 
-    return np.flatnonzero(~np.isin(with_repeats(these.digests), with_repeats(others.digests)))
+    return np.flatnonzero(~among(with_repeats(these.digests), with_repeats(others.digests)))
 
 
 def changes(before: Inventory, now: Inventory) -> str:

@@ -1,6 +1,7 @@
 """A sample is its content: for splits, and for what a source tells the losses."""
 
 import gzip
+import os
 import shutil
 from pathlib import Path
 
@@ -230,6 +231,22 @@ def test_files_are_read_whole_only_where_they_look_alike(monkeypatch):
     monkeypatch.setattr(content, "whole_keys", lambda paths: read.extend(paths) or whole_keys(paths))
     keys = content.file_keys(paths, content.glance_keys(paths))
     assert keys[0] == keys[2] and len(set(keys)) == 3 and "b" not in read
+
+
+def test_the_keys_of_many_files_are_kept_until_one_is_touched(monkeypatch):
+    monkeypatch.setattr(content, "_CACHED_FROM", 2)
+    for name in "ab":
+        Path(name).write_text(name)
+    keys = content.glance_keys(["a", "b"])
+    with monkeypatch.context() as patch:
+        patch.setattr(content, "open", None, raising=False)
+        assert np.array_equal(content.glance_keys(["a", "b"]), keys)
+    (kept,) = Path("cache/moco").iterdir()
+    kept.write_bytes(kept.read_bytes()[:-8] + bytes(8))
+    assert np.array_equal(content.glance_keys(["a", "b"]), keys)
+    Path("b").write_text("a")
+    os.utime("b", (0, 0))  # the clock may not have ticked
+    assert content.glance_keys(["a", "b"]).tolist() == [keys[0]] * 2
 
 
 def test_a_test_folder_that_is_a_copy_of_the_training_folder_is_refused():
