@@ -117,7 +117,8 @@ def embed(run: Path, path: Path, out: Path, overrides: Settings) -> None:
         raise MocoError(f"{path} does not exist.")
     require_new(out)
     trained = load_trained(run, overrides, {"train.precision": "fp32", "data.stream": True})
-    trained = replace(trained, config=as_trained(trained.config, trained.inputs[0]))
+    if trained.inputs[0]["kind"] != "image":  # the types of file that a run listed mattered only for its split
+        trained = replace(trained, config=as_trained(trained.config, trained.inputs[0]))
     tune_process(trained.device, trained.config.train.precision)
     parts = _read(trained, path)
     names = [name for _, some in parts for name in some]
