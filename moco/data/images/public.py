@@ -122,7 +122,7 @@ def open_public(config: Config, device: torch.device, like: dict[str, Any] | Non
     labels = labels.astype(np.int64)
     log.info("Read %s: %s training images in %d classes.", data.name, f"{count:,}", len(classes))
     census = divide(_samples(data.name, pixels, labels, count), data, splits_by_content(like))
-    images = Resident(pixels, Augmenter(config.augment, spec, device, config.train.compile is True))
+    images = Resident(pixels, Augmenter(config.augment, spec, device))
     source = ImageSource(images, spec, census.train, census.scored, labels, classes, fingerprint(labels[census.train]))
     source.census = census
     source.content = numbered(census.contents.keys[census.train]) if splits_by_content(like) else None

@@ -14,7 +14,7 @@ from moco.data.content import file_keys, glance_keys, numbered
 from moco.data.format_one import splits_by_content
 from moco.data.holdout import Samples, divide
 from moco.data.images.decode import SUFFIXES
-from moco.data.images.folder import hold_images
+from moco.data.images.hold import hold_images
 from moco.data.records import Table, distinct
 from moco.data.source import Items, Retrieval, Seeds, Source, fingerprint
 from moco.data.splits import contents_of, joined, read_splits
