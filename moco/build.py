@@ -12,6 +12,7 @@ from torch import nn
 from moco.config.parse import amend
 from moco.config.rules import PUBLIC_IMAGES, label_user
 from moco.config.schema import Config
+from moco.data.ledger import open_source, require_same_data
 from moco.data.order import Order
 from moco.data.plan import Planner
 from moco.data.source import Source
@@ -71,7 +72,7 @@ def with_precision(config: Config, device: torch.device) -> Config:
 def build_source(config: Config, device: torch.device, like: Spec | None = None) -> Source:
     """`like` is a trained encoder's description of its first input, which other data must then follow."""
     module, name = SOURCES[config.data.name].split(":")
-    return getattr(import_module(f"moco.data.{module}"), name)(config, device, like)
+    return open_source(getattr(import_module(f"moco.data.{module}"), name), config, device, like)
 
 
 def backbone_name(config: Config, inputs: list[Spec], side: int) -> str:
@@ -146,14 +147,12 @@ def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, 
 def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[str, Any] | None = None) -> Trainer:
     """`config` must have its precision resolved."""
     source, train = build_source(config, device, like=saved["inputs"][0] if saved else None), config.train
+    if saved:
+        require_same_data(Path(config.out or ""), source, saved)
     if (config.uses_labels or config.continual.tasks) and source.labels is None:
         raise MocoError(f"{label_user(config)} needs labels, and {config.data.root} has none (see docs/data.md).")
     if source.size < train.batch_size:
         raise MocoError(f"train.batch_size={train.batch_size} exceeds the {source.size} training samples. Lower it.")
-    if saved and (saved["fingerprint"], saved["inputs"]) != (source.fingerprint, source.inputs):
-        raise MocoError(
-            "The training data has changed since this run's checkpoint. Restore it, or choose another `out`."
-        )
     if config.eval.metrics and source.benchmark is None:
         log.info("No accuracy is reported: the data has no held-out split with labels or scores.")
 

@@ -3,10 +3,13 @@
 import logging
 from contextlib import ExitStack
 
+import torch
+
 from moco import checkpoint
-from moco.build import build_trainer, with_precision
+from moco.build import build_source, build_trainer, with_precision
 from moco.config.parse import amend
 from moco.config.schema import Config
+from moco.data import ledger
 from moco.device import choose_device, device_name, peak_memory_mb, tune_process
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job, join, local_rank
@@ -35,6 +38,7 @@ def train(config: Config) -> Row:
 
         resolved, finished, started = job.on_leader(claim)
         if finished:
+            job.on_leader(lambda: _require_same_data(resolved, folder))
             log.info("%s is finished already. To train again, choose another `out`.", folder.path)
             return folder.summary() if job.leads else {}
         if job.leads and not started and folder.rows():
@@ -44,9 +48,16 @@ def train(config: Config) -> Row:
         trainer = build_trainer(resolved, device, job, saved)
         tracking, saved = saved["tracking"] if saved else {}, None
         _announce(resolved, trainer, folder)
-        summary = _lead(resolved, trainer, folder, tracking) if job.leads else _follow(trainer)
+        with ledger.noting_unreadable(folder.path, trainer.learner.batches.source):
+            summary = _lead(resolved, trainer, folder, tracking) if job.leads else _follow(trainer)
         job.largest(0)  # nobody leaves before rank 0 has written everything
         return summary
+
+
+def _require_same_data(config: Config, folder: RunFolder) -> None:
+    saved = checkpoint.load(folder.checkpoint) if folder.checkpoint.exists() else None
+    source = build_source(config, torch.device("cpu"), like=saved["inputs"][0] if saved else None)
+    ledger.require_same_data(folder.path, source, saved)
 
 
 def _announce(config: Config, trainer: Trainer, folder: RunFolder) -> None:
@@ -72,6 +83,7 @@ def _agree(job: Job) -> None:
 def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) -> Row:
     source, device = trainer.learner.planner.source, trainer.learner.device
     folder.write_config(config)
+    ledger.write_ledger(folder.path, source)
     recorder = Recorder(config, folder, trainer.step, trainer.order.steps, tracking)
 
     def save() -> None:
@@ -95,6 +107,7 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) ->
             "batch_size": config.train.batch_size,
             "processes": world_size(),
             "device": device_name(device),
+            **ledger.describe(source, config),
             **provenance(),
         }
         write_json(folder.details_file, {"scores": trainer.scores, **trainer.evaluator.state})

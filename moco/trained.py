@@ -52,7 +52,7 @@ def _own(state: dict[str, Any], overrides: Settings) -> Settings:
             raise MocoError(f"{key} was fixed by training. Only data.*, columns.*, eval.* and the device can change.")
     settings = flatten(state["config"])
     if "data.root" in overrides or "data.name" in overrides:  # other data: the run's choices about its own lapse
-        settings |= {"data.root": None, "data.limit": None, "data.held_out": "test", "data.stream": None}
+        settings |= {"data.root": None, "data.limit": None, "data.stream": None}
         folder = Path(overrides.get("data.root", ""))
         if settings["data.name"] in PUBLIC_IMAGES and not any(any(folder.glob(pattern)) for pattern in _ARCHIVES):
             settings["data.name"] = "folder"

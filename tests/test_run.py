@@ -102,7 +102,7 @@ def test_changed_data_is_refused_on_resume(capsys):
     run(*layers)
     Path("run/summary.json").unlink()
     Path("images/train/red/0.png").unlink()
-    assert "training data has changed" in refused(capsys, "train", *words(*layers))
+    assert "1 removed (train/red/0.png)" in refused(capsys, "train", *words(*layers))
 
 
 def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(capsys, monkeypatch):

@@ -42,8 +42,7 @@ def test_eval_on_another_labelled_folder_uses_the_preprocessing_of_training(caps
     image_folder(Path("other"), size=(40, 50))
     assert evaluate(Path("run"), {"data.root": "other", "eval.metrics": "knn", "eval.knn_k": "3"})["knn"] > 60
     assert "no held-out split" in refused(capsys, "eval", "run", "data.root=other/train")
-    assert main(["eval", "run", "data.held_out=validation", "eval.metrics=knn"]) == 0
-    assert "was trained on" in capsys.readouterr().err
+    assert "was trained on" in refused(capsys, "eval", "run", "data.held_out=validation", "eval.metrics=knn")
     assert "fixed by training" in refused(capsys, "eval", "run", "model.dim=3")
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from moco.data.census import Census
+
 Seeds = Mapping[int, np.ndarray]  # for each wanted view, one seed a sample
 Draws = dict[str, Any]  # arrays with a row for each sample: NumPy's on the host, tensors in the step
 
@@ -70,6 +72,7 @@ class Source(ABC):
     # (size, views), int64 from 0: equal numbers mark equal content. One column serves where the views are of one thing.
     # None: no content repeats.
     content: np.ndarray | None = None
+    census: Census | None = None  # what was read, and which of it is trained on and scored
     descriptions: Items | None = None  # labelled texts that say what the classes mean
     benchmark: Benchmark | None = None  # only where there is held-out data with real answers
 

@@ -121,7 +121,7 @@ def test_fashion_mnist_is_read_from_gz_files():
     pixels = np.random.default_rng(0).integers(0, 256, (12, 1, 28, 28), dtype=np.uint8)
     for split in ("train", "t10k"):
         for kind, header, body in (
-            ("images-idx3", (2051, 12, 28, 28), pixels),
+            ("images-idx3", (2051, 12, 28, 28), pixels if split == "train" else ~pixels),
             ("labels-idx1", (2049, 12), pixels[:, 0, 0, 0] % 10),
         ):
             Path(f"{split}-{kind}-ubyte.gz").write_bytes(
@@ -146,6 +146,7 @@ def test_cifar_comes_through_torchvision(name, monkeypatch):
 
         def __init__(self, root, train=True, download=False):
             calls.append(download)
+            self.data = self.data if train else ~self.data
 
         def __len__(self):
             return 2
