@@ -4,6 +4,8 @@ Values stay text until the field that they belong to converts them: YAML's own g
 string, `off` a boolean and `010` eight.
 """
 
+import ast
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -34,9 +36,30 @@ def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
 
 FIELDS = _fields(Config)
 _BY_UNDERSCORES = {key.replace(".", "_"): key for key in FIELDS}
+_SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
 
 
 class _TextLoader(yaml.BaseLoader):
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        self._length = 0.0  # of the document so far, were its aliases written out
+        self._lengths: dict[Any, float] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Aliases of aliases grow exponentially, so the size limit counts what they stand for."""
+        event: Any = self.peek_event()
+        is_alias, before = self.check_event(yaml.AliasEvent), self._length
+        node: Any = super().compose_node(parent, index)
+        if not is_alias:
+            self._length += 1 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+            self._lengths[node] = self._length - before
+            return node
+        self._length += self._lengths.get(node, math.inf)  # not yet known for a value that holds itself
+        if self._length > MAX_FILE_BYTES:
+            problem = f"with *{event.anchor} written out it is over 1 MB, too large for settings. Use fewer aliases"
+            raise yaml.composer.ComposerError(problem=problem, problem_mark=event.start_mark)
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -93,13 +116,25 @@ def flatten(tree: Mapping[str, Any]) -> Settings:
     return collect(pairs)
 
 
+def _nested(section: str, text: str) -> list[tuple[str, str]]:
+    """A W&B agent passes nested parameters as a Python dict. Its values become text, like those of any other word."""
+    try:
+        tree: Any = ast.parse(text, mode="eval").body
+        return [
+            (f"{section}.{ast.literal_eval(name)}", str(ast.literal_eval(value)))
+            for name, value in zip(tree.keys, tree.values)
+        ]
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise MocoError(f"{section}={text:.80} is not a Python dict. Write {section}.NAME=VALUE for each.") from error
+
+
 def from_words(words: Iterable[str]) -> Settings:
     pairs = []
     for word in words:
         key, equals, value = word.removeprefix("--").partition("=")
         if not equals:
             raise MocoError(f"Expected key=value, got {word!r}.")
-        pairs.append((key, value))
+        pairs += _nested(key, value) if key.lower() in _SECTIONS and value.startswith("{") else [(key, value)]
     return collect(pairs)
 
 

@@ -54,12 +54,39 @@ def test_the_spelling_of_wandb_agents():
     assert (config.method.symmetric, config.refresh.policy, config.eval.metrics) == (False, "none", ["knn", "linear"])
 
 
+def test_an_agents_nested_parameters_are_the_flat_ones():
+    nested = {
+        "queue": {"size": 256, "sample": None, "mask_same_id": False},
+        "train": {"lr": 1e-05},
+        "eval": {"metrics": ["knn", "linear"]},
+        "wandb": {"group": "it's\\{a}"},
+    }
+    flat = "queue.size=256 queue.mask_same_id=no train.lr=1e-5 eval.metrics=[knn,linear] wandb.group=it's\\{a}"
+    assert recipes.load(None, from_words(f"--{name}={value}" for name, value in nested.items())) == load(flat)
+    assert load("wandb.group={a}").wandb.group == "{a}"
+
+
+def test_aliases_serve_until_what_they_stand_for_is_too_large():
+    assert from_file("queue: {size: &k 64, sample: *k}").queue.sample == 64
+    doubling = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(20))
+    long_text = f"seed: [&a {'x' * 2000}{', *a' * 2000}]"
+    for content in (doubling, long_text, "seed: &a [*a]"):
+        with pytest.raises(MocoError, match=r"mine.yaml, line \d+: with \*a\d* written out it is over 1 MB"):
+            from_file(content)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("queue.sise=1", "queue.sise is not a setting. Did you mean queue.size?"),
         ("lr=1", "Did you mean train.lr?"),
         ("queue=1", "is a section"),
+        ("queue={'sise':1}", "Did you mean queue.size?"),
+        ("queue={'size':1} queue.size=2", "queue.size is set twice"),
+        ("queue={'size':1,'size':2}", "queue.size is set twice"),
+        ("queue={'size':exit()}", "is not a Python dict. Write queue.NAME=VALUE"),
+        ("queue={'size'}", "is not a Python dict"),
+        ("queue={", "is not a Python dict"),
         ("seed=1 seed=2", "seed is set twice"),
         ("seed=1 fashion", "Expected key=value"),
         ("fashon", "Did you mean fashion?"),
