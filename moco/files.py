@@ -1,12 +1,12 @@
 """Where and how to write: whole or not at all, one writer at a time, and never over a user's file."""
 
-import fcntl
 import os
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock, Timeout
 
 from moco.errors import MocoError
 
@@ -36,17 +36,24 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def exclusive(folder: Path, patience: float = _LOCK_PATIENCE) -> Iterator[None]:
-    """Be the only writer. The system drops the lock when its holder dies, so it is never stale."""
+    """Be the only writer. The system drops the lock when its holder dies.
+
+    Where there is no flock, the lock is a marker file, which a holder killed on another machine leaves behind.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as file:
-        deadline = time.monotonic() + patience
-        while True:
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            if time.monotonic() > deadline:
-                raise MocoError(f"Another command is writing to {folder}. Wait for it, or choose another `out`.")
-            time.sleep(0.1)
+    path = folder / ".lock"
+    try:
+        held = FileLock(path).acquire(timeout=patience)
+    except Timeout as error:
+        raise MocoError(
+            f"Another command is writing to {folder}. Wait for it, or choose another `out`. "
+            f"If none is running on any machine, remove {path}."
+        ) from error
+    except OSError as error:
+        raise MocoError(
+            f"Cannot lock {path}: {error.strerror}. Choose an `out` that you can write to, on a file system with locks."
+        ) from error
+    with held:
         yield
 
 
