@@ -15,6 +15,9 @@ class Recorder:
         self.folder = folder
         folder.rewind_metrics(saved.get("metrics_bytes", 0))
         self.remote = Remote(config, folder.path, saved.get("wandb_id"))
+        if self.remote.id != saved.get("wandb_id"):  # as under a sweep agent, whose new run lacks the rows so far
+            for row in folder.rows():
+                self.remote.log(row)
         self.display = Display(first_step, steps)
 
     def record(self, row: Row, scores: Row) -> None:
