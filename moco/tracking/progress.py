@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from moco.tracking.collapse import ADVICE, ALARM, Watch
 from moco.tracking.folder import Row
 
 log = logging.getLogger("moco")
@@ -21,8 +22,6 @@ _SHOWN = {
     "data_wait": " data wait {:.0%}",
     "samples_per_second": " {:,.0f} samples/s",
 }
-_COLLAPSED_SPREAD = 0.01
-_COLLAPSED_ROWS = 3
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -34,7 +33,7 @@ class Display:
     def __init__(self, first_step: int, steps: int) -> None:
         self.first_step, self.steps = first_step, steps
         self._began = self._last_line = time.monotonic()
-        self._collapsed = 0
+        self._collapse = Watch()
         console = Console()
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "elapsed", TimeRemainingColumn(), "left")
         self._bar = Progress(*columns, console=console, speed_estimate_period=300)
@@ -53,12 +52,8 @@ class Display:
             left = (now - self._began) * (self.steps - step) / (step - self.first_step)
             log.info("step %d/%d  %s  %s left", step, self.steps, line, timedelta(seconds=round(left)))
             self._last_line = now
-        self._collapsed = self._collapsed + 1 if row.get("spread", 1) < _COLLAPSED_SPREAD else 0
-        if self._collapsed == _COLLAPSED_ROWS:
-            log.warning(
-                "Features have collapsed at step %d: their spread is %.4f. Try a lower train.lr or a higher "
-                "method.momentum.", step, row["spread"],
-            )  # fmt: skip
+        if self._collapse.alarms(row):
+            log.warning("%s at step %d: their spread is %.4f. %s", ALARM, step, row["spread"], ADVICE)
 
     def close(self) -> None:
         if self._live:

@@ -4,16 +4,37 @@ import platform
 import subprocess
 from contextlib import suppress
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 
+from moco.tracking.collapse import first_collapse
 from moco.tracking.folder import Row
 
 _AVERAGED = (
-    "age", "drift", "stored_spread", "gradient_cosine", "hard_negative_recall",
+    "age", "drift", "spread", "stored_spread", "gradient_cosine", "hard_negative_recall",
     "negatives", "own_sample_share", "same_class_share",
 )  # fmt: skip
+WORST = {"drift": max, "gradient_cosine": min, "hard_negative_recall": min}
 _FINAL = ("loss", "chance", "refresh_samples", "refresh_seconds", "staleness_seconds")
+
+
+def _mean_over_steps(rows: list[Row], name: str) -> float:
+    """A row stands for the steps since the one before, so a densely measured stretch counts no more than another."""
+    spans = [max(1, end - start) for start, end in pairwise([0, *(row["step"] for row in rows)])]
+    return fmean([row[name] for row in rows], spans)
+
+
+def course(rows: list[Row]) -> Row:
+    """What the rows say of the whole run: means, the worst of what a mean can hide, and any collapse."""
+    found: Row = {}
+    for name in (*_AVERAGED, *(name for row in rows[-1:] for name in row if name.startswith("removed_by_"))):
+        if measured := [row for row in rows if name in row]:
+            found[name] = _mean_over_steps(measured, name)
+            if name in WORST:
+                found[f"{name}_worst"] = WORST[name](row[name] for row in measured)
+    step = first_collapse(rows)
+    return found if step is None else found | {"collapsed_at_step": step}
 
 
 def summarise(rows: list[Row], scores: Row) -> Row:
@@ -21,10 +42,7 @@ def summarise(rows: list[Row], scores: Row) -> Row:
     untrained = {f"{name}_untrained": rows[0][name] for name in scores if rows[0]["step"] == 0 and name in rows[0]}
     summary = {"steps": rows[-1]["step"], **scores, **untrained}
     summary |= {name: rows[-1][name] for name in _FINAL if name in rows[-1]}
-    for name in (*_AVERAGED, *(name for name in rows[-1] if name.startswith("removed_by_"))):
-        if values := [row[name] for row in rows if name in row]:
-            summary[name] = fmean(values)
-    return summary
+    return summary | course(rows)
 
 
 def provenance() -> Row:
