@@ -1,5 +1,6 @@
 """`moco report`."""
 
+import textwrap
 from pathlib import Path
 
 from rich import box
@@ -10,25 +11,33 @@ from moco.files import write_text
 from moco.report.compare import group_arms, quality_metric
 from moco.report.findings import findings
 from moco.report.page import report_page
-from moco.report.results import Result, read_results, write_csv
-from moco.report.tables import summary_table
+from moco.report.results import Result, read_metric, read_results, write_csv
+from moco.report.tables import staleness_table, summary_table
+from moco.report.warned import warnings
 
 
-def report(path: Path) -> list[Result]:
-    results = read_results(path)
-    arms, metric = group_arms(results), quality_metric(results)
-    header, rows = summary_table(arms, metric)
-    numbers = (Column(title, justify="right", no_wrap=True) for title in header[1:])
+def _drawn(header: list[str], rows: list[list[str]]) -> Table:
+    # Numbers stay whole, and their titles wrap.
+    numbers = (Column(textwrap.fill(title, 16), justify="right", no_wrap=True) for title in header[1:])
     table = Table(
         Column(header[0], overflow="fold"), *numbers, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False
     )
     for row in rows:
         table.add_row(*row)
+    return table
+
+
+def report(path: Path) -> list[Result]:
+    results = read_results(path)
+    arms, metric = group_arms(results), quality_metric(results, read_metric(path))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
-    console.print(table)
+    for header, rows in (summary_table(arms, metric), staleness_table(arms, metric)):
+        if rows:
+            console.print(_drawn(header, rows))
     write_csv(path / "results.csv", results)
     write_text(path / "report.html", report_page(path.resolve().name, arms, metric))
-    console.print("\n".join([*findings(arms, metric), f"Wrote {path / 'report.html'}"]), soft_wrap=True)
+    warned = [f"Warning: {line}" for line in warnings(results)]
+    console.print("\n".join([*findings(arms, metric), *warned, f"Wrote {path / 'report.html'}"]), soft_wrap=True)
     return results

@@ -9,18 +9,8 @@ from scipy import stats
 
 from moco.config.parse import Settings
 from moco.report.results import Result
+from moco.sweep.metric import QUALITY
 from moco.sweep.plan import describe
-
-# Higher is better for all. Loss is absent on purpose: its chance level grows with the number of negatives.
-QUALITY = {
-    "knn": "kNN accuracy",
-    "linear": "Linear probe accuracy",
-    "prototype": "Prototype accuracy",
-    "spearman": "Spearman correlation",
-    "recall_at_10": "Recall@10",
-    "zero_shot": "Zero-shot accuracy",
-    "nmi": "NMI",
-}
 
 
 @dataclass(frozen=True)
@@ -83,11 +73,11 @@ def group_arms(results: list[Result]) -> list[Arm]:
     return list(arms.values())
 
 
-def quality_metric(results: list[Result]) -> str | None:
-    """The first quality metric that the settings ask for, or else any that was measured."""
+def quality_metric(results: list[Result], named: str | None = None) -> str | None:
+    """The metric that a sweep file named, or the first quality metric that the settings ask for, or any measured."""
     asked = [name for result in results if result.config for name in result.config.eval.metrics]
     measured = {name for result in results for row in result.rows[:1] for name in row}
-    return next((name for name in (*asked, *QUALITY) if name in QUALITY and name in measured), None)
+    return next((name for name in (named, *asked, *QUALITY) if name in QUALITY and name in measured), None)
 
 
 def ranked(arms: list[Arm], metric: str | None) -> list[Arm]:

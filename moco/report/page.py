@@ -11,7 +11,8 @@ from moco.report.compare import Arm
 from moco.report.findings import findings
 from moco.report.plots import Plot, plots, tsne_plot
 from moco.report.results import Result
-from moco.report.tables import changes_table, summary_table
+from moco.report.tables import changes_table, staleness_table, summary_table
+from moco.report.warned import warnings
 from moco.sweep.plan import describe
 
 _NOTE = (
@@ -26,6 +27,10 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
 
     return f'<div class="scroll"><table>{line("th", header)}{"".join(line("td", row) for row in rows)}</table></div>'
+
+
+def _list(lines: Sequence[str], kind: str) -> str:
+    return f'<ul class="{kind}">{"".join(f"<li>{escape(line)}</li>" for line in lines)}</ul>' if lines else ""
 
 
 def _figure(plot: Plot) -> str:
@@ -48,6 +53,12 @@ def details_section(title: str, scores: dict[str, float], details: dict[str, Any
         parts.append(_figure(tsne_plot(details["tsne"], details["classes"])))
     layout = "" if history else "grid"
     return f'<h2>{escape(title)}</h2><div class="{layout}">{"".join(parts)}</div>' if parts else ""
+
+
+def _staleness_section(arms: list[Arm], metric: str | None) -> str:
+    header, rows = staleness_table(arms, metric)
+    note = "Means over steps and seeds. In brackets: the worst single measurement of any seed."
+    return f'<h2>Staleness</h2>{_table(header, rows)}<p class="note">{note}</p>' if rows else ""
 
 
 def _changes_section(arms: list[Arm], metric: str) -> str:
@@ -84,8 +95,10 @@ def report_page(title: str, arms: list[Arm], metric: str | None) -> str:
         title,
         [
             _table(*summary_table(arms, metric)),
-            "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in findings(arms, metric)) + "</ul>",
+            _list(warnings(results), "warnings"),
+            _list(findings(arms, metric), "findings"),
             f'<p class="note">{_NOTE}</p>',
+            _staleness_section(arms, metric),
             '<h2>Plots</h2><div class="grid">' + "".join(map(_figure, plots(arms, metric))) + "</div>",
             _changes_section(arms, metric) if metric else "",
             *(section for result in detailed for section in _run_sections(result)),

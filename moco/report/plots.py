@@ -6,7 +6,8 @@ from typing import Any
 import matplotlib as mpl
 
 from moco.report.charts import STYLE, by_age, comparison, curves, scatter
-from moco.report.compare import QUALITY, Arm
+from moco.report.compare import Arm
+from moco.sweep.metric import QUALITY
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Plot:
 
 
 def plots(arms: list[Arm], metric: str | None) -> list[Plot]:
-    seeds, quality = "Mean and 95% interval over seeds; × is one run.", f"{QUALITY.get(metric or '')} (%)"
+    seeds, quality = "Mean and 95% interval over seeds; × is one run.", f"{QUALITY[metric].title} (%)" if metric else ""
     with mpl.rc_context(STYLE):
         drawn = [
             ("Quality", seeds, comparison(arms, metric, quality) if metric else None),

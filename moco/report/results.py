@@ -12,6 +12,7 @@ from moco.errors import MocoError
 from moco.files import write_text
 from moco.formats import read_json
 from moco.tracking.folder import MANIFEST, Row, RunFolder
+from moco.tracking.summary import course
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,10 @@ class Result:
 
 def _result(path: Path, values: Settings) -> Result:
     folder = RunFolder(path)
-    return Result(
-        values, folder, folder.config() if folder.config_file.exists() else None, folder.summary(), folder.rows()
-    )
+    summary, rows = folder.summary(), folder.rows()
+    if summary:
+        summary |= {name: value for name, value in course(rows).items() if name not in summary}
+    return Result(values, folder, folder.config() if folder.config_file.exists() else None, summary, rows)
 
 
 def read_results(path: Path) -> list[Result]:
@@ -36,6 +38,11 @@ def read_results(path: Path) -> list[Result]:
     if not RunFolder(path).config_file.is_file():
         raise MocoError(f"{path} is neither a run nor a sweep: it has no config.yaml and no {MANIFEST}.")
     return [_result(path, {})]
+
+
+def read_metric(path: Path) -> str | None:
+    """The metric that a sweep's file named."""
+    return read_json(path / MANIFEST).get("metric") if (path / MANIFEST).is_file() else None
 
 
 def results_table(results: list[Result]) -> tuple[list[Row], list[str]]:

@@ -3,8 +3,27 @@
 from moco.report.changes import Change, changes
 from moco.report.compare import Arm, difference, ranked
 from moco.sweep.plan import describe
+from moco.tracking.summary import WORST
 
 Table = tuple[list[str], list[list[str]]]  # the header and the rows
+
+
+def _cell(arm: Arm, key: str, form: str) -> str:
+    """The mean over seeds, and in brackets the worst single measurement of any of them."""
+    estimate, worst = arm.estimate(key), arm.by_seed(f"{key}_worst").values()
+    mean = form.format(estimate.mean) if estimate else ""
+    return f"{mean} ({form.format(WORST[key](worst))})" if worst else mean
+
+
+def _means(arms: list[Arm], columns: dict[str, tuple[str, str]]) -> Table:
+    """`columns` gives each title its summary key and format. Those that no arm has are left out."""
+    shown = {title: column for title, column in columns.items() if any(arm.by_seed(column[0]) for arm in arms)}
+    return [*shown], [[_cell(arm, *column) for column in shown.values()] for arm in arms]
+
+
+def _name(arm: Arm) -> str:
+    collapsed = len(arm.by_seed("collapsed_at_step"))
+    return f"{arm.name} ({collapsed} collapsed)" if collapsed else arm.name
 
 
 def summary_table(arms: list[Arm], metric: str | None) -> Table:
@@ -12,18 +31,30 @@ def summary_table(arms: list[Arm], metric: str | None) -> Table:
         "untrained": (f"{metric}_untrained", "{:.2f}"),
         "negatives": ("negatives", "{:,.0f}"),
         "age": ("age", "{:.1f}"),
-        "drift": ("drift", "{:.2g}"),
-        "spread": ("stored_spread", "{:.2f}"),
+        "spread": ("spread", "{:.2g}"),
         "encodings": ("encodings_per_sample", "{:.2f}"),
         "seconds": ("train_seconds", "{:.0f}"),
     }
-    shown = {title: form for title, form in columns.items() if any(arm.estimate(form[0]) for arm in arms)}
+    arms = ranked(arms, metric)
+    titles, means = _means(arms, columns)
     rows = []
-    for arm in ranked(arms, metric):
-        means = [form.format(e.mean) if (e := arm.estimate(key)) else "" for key, form in shown.values()]
+    for arm, cells in zip(arms, means):
         score = [str(arm.estimate(metric) or "")] if metric else []
-        rows.append([arm.name, *score, f"{len(arm.by_seed('steps'))}/{len(arm.results)}", *means])
-    return ["setting", *([metric] if metric else []), "runs", *shown], rows
+        rows.append([_name(arm), *score, f"{len(arm.by_seed('steps'))}/{len(arm.results)}", *cells])
+    return ["setting", *([metric] if metric else []), "runs", *titles], rows
+
+
+def staleness_table(arms: list[Arm], metric: str | None) -> Table:
+    """Without rows if nothing was stored and measured."""
+    columns = {
+        "drift (worst)": ("drift", "{:.2g}"),
+        "stored spread": ("stored_spread", "{:.2g}"),
+        "gradient cosine (worst)": ("gradient_cosine", "{:.4f}"),
+        "hard negative recall (worst)": ("hard_negative_recall", "{:.2f}"),
+    }
+    arms = ranked(arms, metric)
+    titles, means = _means(arms, columns)
+    return ["setting", *titles], [[_name(arm), *cells] for arm, cells in zip(arms, means) if any(cells)]
 
 
 def _rounded(value: float) -> str:

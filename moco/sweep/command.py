@@ -12,9 +12,10 @@ from moco.files import exclusive
 from moco.formats import write_json
 from moco.sweep.grid import read_grid
 from moco.sweep.launch import run_trials, slot_environments, visible_gpus
+from moco.sweep.metric import named_metric
 from moco.sweep.plan import Trial, plan
 from moco.tracking.folder import MANIFEST, RunFolder
-from moco.tracking.remote import Remote
+from moco.tracking.remote import Remote, new_id
 
 log = logging.getLogger("moco")
 _ARRAY_PATIENCE = 600  # seconds that one task of an array waits for another's turn at the shared files
@@ -39,7 +40,7 @@ def _reuse(root: Path, trial: Trial) -> None:
     if twin and not trial.folder.path.exists():
         partial = root / ".reusing"
         shutil.rmtree(partial, ignore_errors=True)
-        shutil.copytree(twin.path, partial, ignore=shutil.ignore_patterns("wandb"))
+        shutil.copytree(twin.path, partial, ignore=shutil.ignore_patterns("wandb", ".lock"))
         partial.rename(trial.folder.path)
         log.info("%s: reused from %s", trial, twin.path)
 
@@ -50,7 +51,7 @@ def _conclude(root: Path, trials: list[Trial], upload: bool) -> None:
 
     results = report(root)
     if upload:
-        remote = Remote(trials[0].config, root, job_type="results")
+        remote = Remote(trials[0].config, root, new_id(), job_type="results")
         remote.table("results", *results_table(results))
         remote.finish()
 
@@ -60,6 +61,7 @@ def sweep(words: Sequence[str]) -> None:
     first, rest = (rest[0], rest[1:]) if rest and "=" not in rest[0] else (None, rest)
     processes, alone = options.nproc or 1, options.trial is None
     root, trials = plan(*read_grid(first, rest), processes)
+    metric = named_metric(first, rest, [trial.config for trial in trials])
     if not alone and not 0 <= options.trial < len(trials):
         raise MocoError(f"--trial={options.trial}: this sweep has trials 0 to {len(trials) - 1}.")
     if options.dry_run:
@@ -74,7 +76,8 @@ def sweep(words: Sequence[str]) -> None:
     mine = trials if alone else [trials[options.trial]]
     with exclusive(root) if alone else nullcontext():
         with turn():
-            write_json(root / MANIFEST, {"trials": {trial.folder.path.name: trial.values for trial in trials}})
+            listed = {trial.folder.path.name: trial.values for trial in trials}
+            write_json(root / MANIFEST, {"trials": listed, "metric": metric})
             for trial in mine if options.reuse else ():
                 _reuse(root, trial)
         unfinished = [trial for trial in mine if not trial.folder.finished]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,24 @@ Grid = dict[str, list[Any]]
 MAX_TRIALS = 10_000
 
 
-def _values(key: str, spec: Any, path: Path) -> list[tuple[str, list[Any]]]:
+def _parameters(specs: dict[str, Any], path: Path, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
+    for name, spec in specs.items():
+        if isinstance(spec, dict) and isinstance(spec.get("parameters"), dict):
+            yield from _parameters(spec["parameters"], path, f"{prefix}{name}.")
+        else:
+            yield prefix + name, _values(prefix + name, spec, path)
+
+
+def _values(key: str, spec: Any, path: Path) -> list[Any]:
     if not isinstance(spec, dict):
         raise MocoError(f"{path}: {key} needs `value:` or `values:` under it.")
-    if isinstance(spec.get("parameters"), dict):
-        return [pair for name, inner in spec["parameters"].items() for pair in _values(f"{key}.{name}", inner, path)]
     if "value" in spec:
-        return [(key, [spec["value"]])]
+        return [spec["value"]]
     if isinstance(spec.get("values"), list) and spec["values"]:
-        return [(key, spec["values"])]
+        return spec["values"]
     bounds = [str(spec.get(end)) for end in ("min", "max")]
     if all(map(str.isdecimal, bounds)) and spec.get("distribution", "int_uniform") == "int_uniform":
-        return [(key, list(range(int(bounds[0]), int(bounds[1]) + 1)[: MAX_TRIALS + 1]))]
+        return list(range(int(bounds[0]), int(bounds[1]) + 1)[: MAX_TRIALS + 1])
     raise MocoError(f"{path}: {key} needs a list of `values`. For distributions, run the file with `wandb sweep`.")
 
 
@@ -34,7 +40,7 @@ def _from_file(path: Path, content: dict[str, Any]) -> Grid:
         raise MocoError(f"{path}: only grids run locally. For method {content['method']}, use: wandb sweep {path}")
     if not isinstance(content.get("parameters"), dict):
         raise MocoError(f"{path}: `parameters` must map each setting to its `values`.")
-    grid = collect(pair for key, spec in content["parameters"].items() for pair in _values(key, spec, path))
+    grid = collect(_parameters(content["parameters"], path))
     if "recipe" in grid:
         grid["recipe"] = [
             name if name in recipes.names() else str(recipes.find(str(name), path.parent)) for name in grid["recipe"]
@@ -43,13 +49,18 @@ def _from_file(path: Path, content: dict[str, Any]) -> Grid:
     return project | grid
 
 
+def find_file(first: str | None) -> Path:
+    """The recipe, study or sweep file that a command line names."""
+    return recipes.find(first or recipes.DEMO, folders=(recipes.FOLDER, recipes.STUDIES))
+
+
 def read_grid(first: str | None, words: Sequence[str]) -> tuple[str, Grid]:
     """The sweep's name and grid. Commas separate values, except inside [brackets]."""
     given = {key: re.split(r",(?![^\[]*\])", value) for key, value in from_words(words).items()}
     for key, values in given.items():
         if len(values) > 1 and not all(value.strip() for value in values):
             raise MocoError(f"{key} has an empty value. Write its values with commas and no spaces.")
-    path = recipes.find(first or recipes.DEMO, folders=(recipes.FOLDER, recipes.STUDIES))
+    path = find_file(first)
     content = read_yaml(path)
     if "parameters" in content:
         grid = _from_file(path, content) | given

@@ -18,9 +18,11 @@ from moco.errors import Stopped
 from moco.files import write_text
 from moco.signals import StopRequest
 from moco.sweep.plan import Trial
+from moco.tracking.collapse import describe_collapse
 
 log = logging.getLogger("moco")
 _PR_SET_PDEATHSIG = 1
+_TIME_TO_SAVE = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "150"}  # seconds from SIGTERM until torchrun kills; its own is 30
 
 
 def visible_gpus() -> list[str]:
@@ -62,13 +64,14 @@ def _start(trial: Trial, processes: int, environment: dict[str, str]) -> subproc
     trial.folder.failure_file.unlink(missing_ok=True)
     # The trial must import this very package, also when it was started from tools/ without being installed.
     search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
+    inherited = {name: value for name, value in os.environ.items() if name != "WANDB_RUN_ID"}  # a run for each trial
     with trial.folder.log_file.open("ab") as output:
         return subprocess.Popen(
             _command(trial, processes),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=os.environ | environment | {"PYTHONPATH": search},
+            env=_TIME_TO_SAVE | inherited | environment | {"PYTHONPATH": search},
             start_new_session=True,
             preexec_fn=_stop_with_parent,
         )
@@ -95,6 +98,8 @@ def run_trials(trials: list[Trial], slots: list[dict[str, str]], processes: int)
                     trial, _ = running.pop(slot)
                     if not trial.folder.finished:
                         _record_failure(trial, code)
+                    elif collapse := describe_collapse(trial.folder.rows()):
+                        log.warning("%s: %s.", trial, collapse)
                 if slot not in running and waiting:
                     trial = waiting.pop(0)
                     log.info("[%d/%d] %s", len(trials) - len(waiting), len(trials), trial)

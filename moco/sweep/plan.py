@@ -1,6 +1,7 @@
 """Every trial of a grid, checked and given its folder."""
 
 import itertools
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,7 @@ def plan(name: str, grid: Grid, processes: int) -> tuple[Path, list[Trial]]:
         raise MocoError(f"{root} is a run folder. Choose another `out` for the sweep.")
     existing = {path.name.rpartition("-")[2]: path for path in root.glob("*-*") if path.is_dir()}
     swept = [key for key, values in grid.items() if len(values) > 1]
+    group = (os.environ.get("WANDB_RUN_GROUP") or root.name)[:128]
     trials: dict[str, Trial] = {}
     for combination in itertools.product(*grid.values()):
         chosen = dict(zip(grid, combination))
@@ -57,6 +59,6 @@ def plan(name: str, grid: Grid, processes: int) -> tuple[Path, list[Trial]]:
         code = short_hash([experiment_hash(config), incidental]) if incidental else experiment_hash(config)
         label = re.sub(r"[^\w.=]+", "_", describe(values), flags=re.ASCII).strip("._")[:100] or "trial"
         path = existing.get(code, root / f"{label}-{code}")
-        config = amend(config, {"out": str(path), "wandb.group": config.wandb.group or root.name[:128]})
+        config = amend(config, {"out": str(path), "wandb.group": config.wandb.group or group})
         trials.setdefault(code, Trial(values, config, RunFolder(path)))
     return root, list(trials.values())

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from moco.cli import main
-from moco.formats import write_json
+from moco.formats import read_json, write_json
 from moco.report.compare import Estimate
 from moco.tracking.folder import MANIFEST, RunFolder
 from tests.helpers import config, refused, run
@@ -62,6 +62,67 @@ def test_unequal_work_and_labels_are_pointed_out(capsys):
     output = reported(capsys)
     assert "differ in batch size and steps and encoding cost" in output and "method.name=supcon (uses labels)" in output
     assert "Highest knn: queue.size=2" in output and "ranked apart" in output
+
+
+def cells(title):
+    """The rows of the page's table that has this column, each as {title: text}."""
+    table = next(t for t in Path("sweep/report.html").read_text().split("<table>") if f"<th>{title}</th>" in t)
+    header, *rows = (re.findall(r"<t[hd]>(.*?)</t[hd]>", row) for row in re.findall(r"<tr>(.*?)</tr>", table))
+    return [dict(zip(header, row)) for row in rows]
+
+
+def add_rows(trial, **columns):
+    for index, values in enumerate(zip(*columns.values()), 1):
+        RunFolder(f"sweep/trial{trial}").append({"step": 10 * index, **dict(zip(columns, values))})
+
+
+def test_the_tables_spread_is_the_plots(capsys):
+    make_sweep({"queue.size=1": ([61], {"stored_spread": 0.2}), "queue.size=2": ([60], {"stored_spread": 0.7})})
+    add_rows(0, spread=[0.8, 1.0])
+    add_rows(1, spread=[0.4, 0.2])
+    reported(capsys)
+    assert [row["spread"] for row in cells("spread")] == ["0.9", "0.3"]
+    assert [row["stored spread"] for row in cells("stored spread")] == ["0.2", "0.7"]
+
+
+def test_the_worst_of_any_seed_comes_from_the_rows_and_a_stored_mean_stands(capsys):
+    make_sweep({"queue.size=1": ([60, 61], {"drift": 0.25})})
+    add_rows(0, gradient_cosine=[0.2, 1.0], drift=[0.1, 0.1], hard_negative_recall=[0.9, 0.7])
+    add_rows(1, gradient_cosine=[1.0, 1.0], drift=[0.1, 0.6], hard_negative_recall=[0.3, 0.9])
+    output, expected = reported(capsys), ["0.25 (0.6)", "0.8000 (0.2000)", "0.70 (0.30)"]
+    assert [*cells("gradient cosine (worst)")[0].values()][1:] == expected and all(c in output for c in expected)
+    assert "gradient_cosine_worst" in Path("sweep/results.csv").read_text()
+
+
+def test_a_collapse_is_read_from_the_rows_of_finished_and_unfinished_trials(capsys):
+    make_sweep({"queue.size=1": ([60, 61], {}), "queue.size=2": ([50], {})})
+    add_rows(0, spread=[0.5, 0.5, 0.5, 0.5])
+    add_rows(1, spread=[0.5, 0.001, 0.001, 0.001])
+    add_rows(2, spread=[0.001, 0.001, 0.001, 0.3])
+    RunFolder("sweep/trial2").summary_file.unlink()
+    for text in (reported(capsys), Path("sweep/report.html").read_text()):
+        assert "queue.size=1 (1 collapsed)" in text and "queue.size=1 seed=0:" not in text
+        assert "queue.size=1 seed=1: features collapsed at step 40; their spread is still 0.001" in text
+        assert "queue.size=2 seed=0: features collapsed at step 30; their spread is back at 0.3" in text
+
+
+def test_logged_warnings_are_shown_once_as_text_and_a_flood_is_counted(capsys):
+    make_sweep({"queue.size=1": ([60, 61], {})})
+    flood = "".join(f"Warning: Skipped: {index}.png\n" for index in range(100))
+    RunFolder("sweep/trial0").log_file.write_text(f"{flood}Warning: <b>100 files\n" * 2)
+    RunFolder("sweep/trial1").log_file.write_bytes(b"Training in \xe9\nWarning: <b>100 files\n")
+    output = reported(capsys)
+    assert output.count("Warning: ") == 6 and "Every trial: <b>100 files" in output
+    assert "seed=0: train.log has 96 more warnings" in output
+    assert "Every trial: &lt;b&gt;100 files" in Path("sweep/report.html").read_text()
+
+
+def test_a_named_metric_ranks_against_the_first_one(capsys):
+    make_sweep({"queue.size=1": ([60], {"linear": 80}), "queue.size=2": ([70], {"linear": 75})})
+    RunFolder("sweep/trial0").metrics_file.write_text('{"step": 0, "knn": 50, "linear": 50}\n')
+    assert "Highest knn: queue.size=2" in reported(capsys)
+    write_json(Path("sweep", MANIFEST), read_json(Path("sweep", MANIFEST)) | {"metric": "linear"})
+    assert "Highest linear: queue.size=1" in reported(capsys)
 
 
 def changes_shown():

@@ -1,15 +1,17 @@
 import csv
 import os
-import sys
+import re
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
+import wandb
 
 from moco.cli import main
 from moco.config import recipes
 from moco.sweep.grid import read_grid
 from moco.sweep.launch import slot_environments
+from moco.sweep.metric import named_metric
 from moco.sweep.plan import plan
 from moco.tracking.folder import RunFolder
 from tests.helpers import ROOT, finish, refused, start, wait_until, words
@@ -43,14 +45,16 @@ def test_a_killed_sweep_continues_and_a_new_value_runs_alone(capsys):
 
 
 def test_a_failed_trial_is_recorded_and_the_rest_go_on_as_one_wandb_group(capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "wandb", client := MagicMock())  # here only; trials use the real client, offline
+    monkeypatch.setattr(wandb, "init", init := MagicMock())  # here only; trials use the real client, offline
+    init.return_value.dir = "wandb/offline-run/files"
     assert "1 of 2 trials failed" in refused(capsys, "sweep", *words("train.lr=1e30,0.1 out=sweep wandb.mode=offline"))
     assert [row["status"] for row in results()] == ["failed", "finished"]
     assert "diverged" in Path("sweep/report.html").read_text()
     assert [RunFolder(path.parent.parent).config().wandb.group for path in Path("sweep").glob("*/wandb/offline-*")] == [
         "sweep"
     ] * 2
-    assert client.init.call_args.kwargs["group"] == "sweep" and len(client.Table.call_args.kwargs["data"]) == 2
+    assert init.call_args.kwargs["settings"].run_group == "sweep"
+    assert len(init.return_value.log.call_args.args[0]["results"].data) == 2
 
 
 def test_an_array_task_runs_its_own_trial_on_several_processes():
@@ -89,6 +93,45 @@ def test_a_wandb_file_gives_the_trials_of_the_command_line(capsys):
     assert [t.folder.path.name for t in ours[1]] == [t.folder.path.name for t in typed[1]] and len(ours[1]) == 4
     Path("s.yaml").write_text(grid.replace("grid", "bayes"))
     assert "wandb sweep s.yaml" in refused(capsys, "sweep", "s.yaml")
+
+
+def test_a_sweep_files_metric_ranks_also_in_a_later_report(capsys):
+    Path("s.yaml").write_text("metric: {name: linear}\nparameters: {method.temperature: {values: [0.1, 0.5]}}")
+    assert main(["sweep", "s.yaml", *words("eval.metrics=[knn,linear] eval.during=0 out=sweep")]) == 0
+    best = f"Highest linear: .*, {max(float(row['linear']) for row in results()):.2f}"
+    assert re.search(best, capsys.readouterr().out)
+    assert main(["report", "sweep"]) == 0 and re.search(best, capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        ("{name: linear}", "no trial measures its metric, linear. Add linear to eval.metrics"),
+        ("{name: ari}", "Add clustering to eval.metrics"),
+        ("{name: loss, goal: minimize}", "metric loss cannot rank trials. Choose a quality score: knn, linear"),
+        ("{name: knn, goal: minimize}", "goal cannot be minimize"),
+        ("knn", "`metric` needs a name"),
+    ],
+)
+def test_a_metric_that_cannot_rank_is_refused_before_any_trial(capsys, metric, message):
+    Path("s.yaml").write_text(f"metric: {metric}\nparameters: {{seed: {{values: [0, 1]}}}}")
+    assert message in refused(capsys, "sweep", "s.yaml") and not Path("sweeps").exists()
+
+
+@pytest.mark.parametrize(("given", "metric"), [("eval.metrics=[linear,knn]", "knn"), ("eval.metrics=linear", None)])
+def test_the_command_line_can_replace_a_studys_metric(given, metric):
+    configs = [trial.config for trial in planned("queue_size", given)[1]]
+    assert named_metric("queue_size", [given], configs) == metric
+
+
+def test_a_trials_collapse_and_other_warnings_reach_the_terminal_and_the_page(capsys):
+    fragile = "method.momentum=0 queue.size=256 train.lr=2 train.steps=12 out=sweep"
+    assert main(["sweep", *words(fragile)]) == 0
+    output, (log,) = capsys.readouterr(), Path("sweep").glob("*/train.log")
+    step = re.search(r"collapsed at step (\d+)", log.read_text())[1]
+    assert f"collapsed at step {step};" in output.err and results()[0]["collapsed_at_step"] == step
+    for text in (output.out, Path("sweep/report.html").read_text()):
+        assert text.count(f"collapsed at step {step}") == text.count("exceeds the 128 training samples") == 1
 
 
 def test_the_folder_stays_when_values_are_added_and_any_setting_can_be_swept():
