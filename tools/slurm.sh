@@ -9,6 +9,10 @@
 #SBATCH --signal=B:USR1@180
 set -uo pipefail
 
+# Left alone, torchrun kills its workers 30 seconds after SIGTERM. Give them most of the 180 above, and keep the rest
+# for requeueing.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-150}"
+
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node=gpu --max-restarts=3 --rdzv-backend=c10d \
   --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$head:$((20000 + SLURM_JOB_ID % 10000))" -m moco train "$@" &
