@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moco.evaluation.features import blocks
 from moco.evaluation.neighbours import nearest
+from moco.evaluation.polling import Poll, never
 from moco.losses.logits import unit
 
 
@@ -17,28 +18,40 @@ def accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
 
 
 def knn(
-    train: Tensor, labels: np.ndarray, queries: Tensor, device: torch.device, k: int = 200, temperature: float = 0.1
+    train: Tensor,
+    labels: np.ndarray,
+    queries: Tensor,
+    device: torch.device,
+    k: int = 200,
+    temperature: float = 0.1,
+    poll: Poll = never,
 ) -> np.ndarray:
     known, classes, predicted = torch.from_numpy(labels), int(labels.max()) + 1, []
-    for _, similarity, indices in nearest(queries, train, k, device):
+    for _, similarity, indices in nearest(queries, train, k, device, poll=poll):
         votes = ((similarity - similarity[:, :1]) / temperature).exp()
         predicted.append(votes.new_zeros(len(votes), classes).scatter_add_(1, known[indices], votes).argmax(1))
     return torch.cat(predicted).numpy()
 
 
-def nearest_prototype(train: Tensor, labels: np.ndarray, queries: Tensor, device: torch.device) -> np.ndarray:
+def nearest_prototype(
+    train: Tensor, labels: np.ndarray, queries: Tensor, device: torch.device, poll: Poll = never
+) -> np.ndarray:
     classes, index = np.unique(labels, return_inverse=True)
     sums = torch.zeros(len(classes), train.shape[1])
-    for rows, block in blocks(train, sums.device):
+    for rows, block in blocks(train, sums.device, poll):
         sums.index_add_(0, torch.from_numpy(index[rows]), unit(block))
-    return classes[torch.cat([indices[:, 0] for _, _, indices in nearest(queries, sums, 1, device)]).numpy()]
+    found = nearest(queries, sums, 1, device, poll=poll)
+    return classes[torch.cat([indices[:, 0] for _, _, indices in found]).numpy()]
 
 
-def linear_probe(train: Tensor, labels: np.ndarray, queries: Tensor, device: torch.device) -> np.ndarray:
+def linear_probe(
+    train: Tensor, labels: np.ndarray, queries: Tensor, device: torch.device, poll: Poll = never
+) -> np.ndarray:
     """Logistic regression on standardised features, with scikit-learn's default penalty. L-BFGS needs no rate."""
     count, targets = len(train), torch.from_numpy(labels).to(device)
-    mean = torch.stack([block.sum(0) for _, block in blocks(train, device)]).sum(0) / count
-    variance = torch.stack([(block - mean).square().sum(0) for _, block in blocks(train, device)]).sum(0) / count
+    mean = torch.stack([block.sum(0) for _, block in blocks(train, device, poll)]).sum(0) / count
+    squares = [(block - mean).square().sum(0) for _, block in blocks(train, device, poll)]
+    variance = torch.stack(squares).sum(0) / count
     scale = torch.where(variance > 1e-12, variance.rsqrt(), 0)
     weight = torch.zeros(int(labels.max()) + 1, train.shape[1], device=device, requires_grad=True)
     bias = torch.zeros(len(weight), device=device, requires_grad=True)
@@ -51,7 +64,7 @@ def linear_probe(train: Tensor, labels: np.ndarray, queries: Tensor, device: tor
         optimizer.zero_grad()
         total = weight.square().sum() / (2 * count)
         total.backward()
-        for rows, block in blocks(train, device):
+        for rows, block in blocks(train, device, poll):
             loss = F.cross_entropy(logits(block), targets[rows], reduction="sum") / count
             loss.backward()
             total = total.detach() + loss.detach()

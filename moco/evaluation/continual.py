@@ -7,9 +7,9 @@ from moco.config.schema import Config
 from moco.data.order import Order
 from moco.data.source import Classification, Source
 from moco.data.tasks import Task
-from moco.distributed.collectives import rank
 from moco.evaluation import classifiers
-from moco.evaluation.evaluator import Encode, Evaluator, Scores
+from moco.evaluation.evaluator import Encode, Evaluator, Scores, Scoring
+from moco.evaluation.polling import Poll
 from moco.models.encoder import Encoder
 
 
@@ -27,7 +27,7 @@ class ContinualEvaluator(Evaluator):
     def steps(self, order: Order) -> set[int]:
         return super().steps(order) and {0, *(stage.steps.stop for stage in order.stages)}
 
-    def _classification(self, task: Classification, encode: Encode, encoder: Encoder, step: int) -> Scores:
+    def _classification(self, task: Classification, encode: Encode, encoder: Encoder, step: int) -> Scoring:
         # Before training, all tasks are scored: that is the baseline for the final figure.
         seen = self.tasks[: self.order.stage_index(step - 1) + 1] if step else self.tasks
         exemplars = task.train.take(seen[-1].exemplars)
@@ -35,15 +35,20 @@ class ContinualEvaluator(Evaluator):
             np.flatnonzero(np.isin(np.asarray(task.held_out.labels), np.asarray(exemplars.labels)))
         )
         train, queries, answers = encode(exemplars), encode(held_out), np.asarray(held_out.labels)
-        if rank():
-            return {}
-        predicted = classifiers.nearest_prototype(train, np.asarray(exemplars.labels), queries, self.device)
-        own = [np.isin(answers, each.classes) for each in seen]
-        accuracies = [classifiers.accuracy(predicted[rows], answers[rows]) for rows in own]
-        self.state["confused"] = classifiers.confused_pairs(predicted, answers, task.classes)
-        scores = {"prototype": classifiers.accuracy(predicted, answers), "average_accuracy": float(np.mean(accuracies))}
-        if step:
-            self.state.setdefault("task_accuracy", []).append(accuracies)
-            if len(seen) > 1:
-                scores["forgetting"] = forgetting(self.state["task_accuracy"])
-        return scores
+
+        def score(poll: Poll) -> Scores:
+            predicted = classifiers.nearest_prototype(train, np.asarray(exemplars.labels), queries, self.device, poll)
+            own = [np.isin(answers, each.classes) for each in seen]
+            accuracies = [classifiers.accuracy(predicted[rows], answers[rows]) for rows in own]
+            self.state["confused"] = classifiers.confused_pairs(predicted, answers, task.classes)
+            scores = {
+                "prototype": classifiers.accuracy(predicted, answers),
+                "average_accuracy": float(np.mean(accuracies)),
+            }
+            if step:
+                self.state.setdefault("task_accuracy", []).append(accuracies)
+                if len(seen) > 1:
+                    scores["forgetting"] = forgetting(self.state["task_accuracy"])
+            return scores
+
+        return score

@@ -1,7 +1,7 @@
 """Encoding a whole split, and reading it back in blocks of bounded size."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moco.data.source import Items
 from moco.distributed.collectives import gather_shares, my_share, rank, world_size
+from moco.evaluation.polling import Poll, never
 from moco.files import cache_folder
 from moco.models.encoder import Encoder
 
@@ -33,11 +34,13 @@ def row_ranges(count: int, width: int) -> Iterator[slice]:
     return (slice(start, start + each) for start in range(0, count, each))
 
 
-def blocks(features: Tensor, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
-    return ((rows, features[rows].to(device)) for rows in row_ranges(*features.shape))
+def blocks(features: Tensor, device: torch.device, poll: Poll = never) -> Iterator[tuple[slice, Tensor]]:
+    for rows in row_ranges(*features.shape):
+        poll()
+        yield rows, features[rows].to(device)
 
 
-def encode_items(encoder: Encoder, items: Items, layer: str, poll: Callable[[], None] = lambda: None) -> Tensor:
+def encode_items(encoder: Encoder, items: Items, layer: str, poll: Poll = never) -> Tensor:
     """Features (N, F) on the CPU of rank 0; other ranks get no rows. Each item is encoded once, by one rank."""
     training = encoder.training
     encoder.eval()

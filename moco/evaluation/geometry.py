@@ -5,11 +5,13 @@ import torch
 from torch import Tensor
 
 from moco.data.draws import subset
+from moco.evaluation.polling import Poll, never
 from moco.losses.logits import unit
 
 _SAMPLE = 25_600
 _PAIRWISE_SAMPLE = 4096
 _PICTURE_SAMPLE = 1500
+_KMEANS_STARTS = 3
 
 
 def alignment(first: Tensor, second: Tensor) -> float:
@@ -29,12 +31,16 @@ def effective_rank(features: Tensor) -> float:
     return float((-shares * shares.log()).sum().exp())
 
 
-def clustering(features: Tensor, labels: np.ndarray) -> dict[str, float]:
+def clustering(features: Tensor, labels: np.ndarray, poll: Poll = never) -> dict[str, float]:
     from sklearn.cluster import KMeans
     from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
     rows = subset(len(features), _SAMPLE)
-    found = KMeans(len(np.unique(labels[rows])), n_init=3, random_state=0).fit_predict(unit(features[rows]).numpy())
+    points, random, fits = unit(features[rows]).numpy(), np.random.RandomState(0), []
+    for _ in range(_KMEANS_STARTS):  # what n_init does, with a chance to stop between starts
+        poll()
+        fits.append(KMeans(len(np.unique(labels[rows])), n_init=1, random_state=random).fit(points))
+    found = min(fits, key=lambda fit: fit.inertia_).labels_
     return {
         "nmi": 100 * float(normalized_mutual_info_score(labels[rows], found)),
         "ari": 100 * float(adjusted_rand_score(labels[rows], found)),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moco.device import dot_rows
 from moco.evaluation.features import blocks
+from moco.evaluation.polling import Poll, never
 from moco.losses.logits import unit
 
 _KEPT_ELEMENTS = 1 << 22
@@ -32,6 +33,7 @@ def nearest(
     device: torch.device,
     excluded: np.ndarray | None = None,
     normalise: bool = True,
+    poll: Poll = never,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Blocks of (query rows, similarities, gallery indices), best first. `excluded` rows (query, item) score −∞."""
     k, prepare = min(k, len(gallery)), unit if normalise else Tensor.float
@@ -44,6 +46,7 @@ def nearest(
             tile, found = prepare(tile), []
             rows = max(1, _SIMILARITIES // len(tile))
             for first in range(0, len(own), rows):
+                poll()
                 scores = dot_rows(own[first : first + rows], tile)
                 local = pairs - torch.tensor([start + first, columns.start])
                 inside = local[((local >= 0) & (local < torch.tensor(scores.shape))).all(1)].to(device)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moco.data.draws import subset
 from moco.evaluation.neighbours import nearest
+from moco.evaluation.polling import Poll, never
 
 CUTS = (1, 5, 10)
 _MAX_QUERIES = 10_000
@@ -33,12 +34,12 @@ def ranking_scores(ranked: Iterable[tuple[Tensor, Tensor]], with_map: bool = Fal
     return {name: value for name, value in means.items() if not math.isnan(value)} | {"skipped_queries": skipped}
 
 
-def class_retrieval(features: Tensor, labels: np.ndarray, device: torch.device) -> dict[str, float]:
+def class_retrieval(features: Tensor, labels: np.ndarray, device: torch.device, poll: Poll = never) -> dict[str, float]:
     """Each query against all other features; those of its class are relevant."""
     chosen, known = subset(len(labels), _MAX_QUERIES), torch.from_numpy(labels)
     relevant = (known.bincount()[known] - 1)[chosen]
     itself = np.stack([np.arange(len(chosen)), chosen], 1)
-    neighbours = nearest(features[chosen], features, max(int(relevant.max()), *CUTS), device, itself)
+    neighbours = nearest(features[chosen], features, max(int(relevant.max()), *CUTS), device, itself, poll=poll)
     return ranking_scores(
         (
             ((known[found] == known[chosen][rows, None]) & scores.isfinite(), relevant[rows])
@@ -55,6 +56,7 @@ def pair_retrieval(
     excluded: np.ndarray,
     device: torch.device,
     normalise: bool = True,
+    poll: Poll = never,
 ) -> dict[str, float]:
     """`relevant` and `excluded` are rows (query, candidate)."""
     width = len(candidates)
@@ -62,5 +64,5 @@ def pair_retrieval(
     counts, first = (wanted // width).bincount(minlength=len(queries)), torch.arange(len(queries))[:, None] * width
     return ranking_scores(
         (torch.isin(first[rows] + found, wanted) & scores.isfinite(), counts[rows])
-        for rows, scores, found in nearest(queries, candidates, max(CUTS), device, excluded, normalise)
+        for rows, scores, found in nearest(queries, candidates, max(CUTS), device, excluded, normalise, poll)
     )
