@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from moco.files import write_text
+from moco.report.choice import with_test_scores
 from moco.report.compare import group_arms, quality_metric
 from moco.report.findings import findings
 from moco.report.page import report_page
@@ -29,7 +30,8 @@ def _drawn(header: list[str], rows: list[list[str]]) -> Table:
 
 def report(path: Path) -> list[Result]:
     results = read_results(path)
-    arms, metric = group_arms(results), quality_metric(results, read_metric(path))
+    metric = quality_metric(results, read_metric(path))
+    arms = group_arms(results := with_test_scores(results, metric))
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import fmean, stdev
 
 from scipy import stats
@@ -31,6 +32,10 @@ class Estimate:
             return "one seed cannot tell this from noise"
         return "beyond seed noise" if abs(self.mean) > self.margin else "within seed noise"
 
+    @property
+    def signed(self) -> str:
+        return "+" * (self.mean > 0) + str(self)
+
     def __str__(self) -> str:
         return f"{self.mean:.2f}" + ("" if self.margin is None else f" ± {self.margin:.2f}")
 
@@ -45,6 +50,16 @@ class Arm:
     @property
     def uses_labels(self) -> bool:
         return any(result.config.uses_labels for result in self.results if result.config)
+
+    @property
+    def split(self) -> str:
+        """Empty until a trial has started."""
+        return next((result.split for result in self.results if result.split), "")
+
+    @property
+    def chooses(self) -> bool:
+        """A best setting picked on the test split would flatter its own score."""
+        return self.split == "validation"
 
     @property
     def name(self) -> str:
@@ -81,13 +96,30 @@ def quality_metric(results: list[Result], named: str | None = None) -> str | Non
 
 
 def ranked(arms: list[Arm], metric: str | None) -> list[Arm]:
-    """Best first, with those that used labels apart, after the others."""
+    """Best first on validation, then those on test in the grid's order. Those that used labels follow the others."""
 
-    def place(arm: Arm) -> tuple[bool, float]:
-        estimate = arm.estimate(metric) if metric else None
-        return arm.uses_labels, -estimate.mean if estimate else math.inf
+    def place(arm: Arm) -> tuple[bool, bool, float]:
+        estimate = arm.estimate(metric) if metric and arm.chooses else None
+        return not arm.chooses, arm.uses_labels, -estimate.mean if estimate else math.inf
 
     return sorted(arms, key=place)
+
+
+def leagues(arms: list[Arm], metric: str) -> list[list[Arm]]:
+    """The scored arms, ranked, in groups that can fairly be compared."""
+    scored = (arm for arm in ranked(arms, metric) if arm.by_seed(metric))
+    return [list(league) for _, league in groupby(scored, lambda arm: (arm.split, arm.uses_labels))]
+
+
+def chosen(arms: list[Arm], metric: str | None) -> list[Arm]:
+    """The best on validation: one without labels and one with, where the sweep has both."""
+    return [best for best, *_ in leagues(arms, metric) if best.chooses] if metric else []
+
+
+def splits(arms: list[Arm]) -> str:
+    """As in 'scored on the …'."""
+    names = sorted({arm.split for arm in arms} - {""}, reverse=True)
+    return " and ".join(names) + (" splits" if len(names) > 1 else " split")
 
 
 def difference(first: Arm, second: Arm, metric: str) -> Estimate:

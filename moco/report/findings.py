@@ -3,21 +3,10 @@
 from collections.abc import Iterator
 
 from moco.report.changes import changes
-from moco.report.compare import Arm, difference, ranked
+from moco.report.choice import verdicts
+from moco.report.compare import Arm
 from moco.report.results import Result
 from moco.sweep.plan import describe
-
-
-def _ranking(arms: list[Arm], metric: str) -> Iterator[str]:
-    scored = [arm for arm in ranked(arms, metric) if arm.by_seed(metric)]
-    kinds = [[arm for arm in scored if arm.uses_labels == labelled] for labelled in (False, True)]
-    for best, *others in (kind for kind in kinds if len(kind) > 1):
-        yield f"Highest {metric}: {best.name}, {best.estimate(metric)}."
-        for other in others:
-            gap = difference(best, other, metric)
-            yield f"{other.name} is lower by {gap}: {gap.verdict}."
-    if all(kinds):
-        yield "Runs that used labels are ranked apart from those that did not."
 
 
 def _idle_keys(arms: list[Arm], metric: str) -> Iterator[str]:
@@ -42,7 +31,7 @@ def findings(arms: list[Arm], metric: str | None) -> list[str]:
     if metric is None:
         lines = ["No quality metric has been measured, so nothing is ranked. Loss cannot rank runs."]
     else:
-        lines = [*_ranking(arms, metric), *_idle_keys(arms, metric)]
+        lines = [*verdicts(arms, metric), *_idle_keys(arms, metric)]
     results = [result for arm in arms for result in arm.results]
     done = [result for result in results if result.summary and result.config]
     lines += _unequal_work(done)

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from moco.formats import read_json
-from moco.report.compare import Arm
+from moco.report.compare import Arm, chosen
 from moco.report.findings import findings
 from moco.report.plots import Plot, plots, tsne_plot
 from moco.report.results import Result
 from moco.report.tables import changes_table, staleness_table, summary_table
 from moco.report.warned import warnings
 from moco.sweep.plan import describe
+from moco.sweep.split import SPLIT
 
 _NOTE = (
     "± is a 95% t interval over seeds. Differences are paired by seed and not corrected for the number of comparisons. "
@@ -66,16 +67,23 @@ def _changes_section(arms: list[Arm], metric: str) -> str:
     return f'<h2>One change at a time</h2><div class="prose">{_table(header, rows)}</div>' if rows else ""
 
 
-def _run_sections(result: Result) -> list[str]:
+def _split_of(evaluation: dict[str, Any], result: Result) -> str | None:
+    """Format 1 did not record it, and scored other data on its test split."""
+    settings = evaluation["settings"]
+    implied = "test" if settings.keys() & {"data.root", "data.name"} else result.split
+    return evaluation.get("split") or settings.get(SPLIT) or implied
+
+
+def _run_sections(result: Result, may_show_test: bool) -> list[str]:
     folder, sections = result.folder, []
     if folder.details_file.exists():
         details = read_json(folder.details_file)
-        sections.append(details_section(f"Final evaluation {describe(result.values)}", details["scores"], details))
-    for path in sorted(folder.path.glob("eval-*.json")):
-        evaluation = read_json(path)
-        sections.append(
-            details_section(f"moco eval {describe(evaluation['settings'])}", evaluation["scores"], evaluation)
-        )
+        title = f"Final evaluation on the {result.split} split {describe(result.values)}"
+        sections.append(details_section(title, details["scores"], details))
+    for evaluation in map(read_json, sorted(folder.path.glob("eval-*.json"))):
+        if (split := _split_of(evaluation, result)) != "test" or may_show_test:
+            title = f"moco eval {describe(evaluation['settings'])}, on the {split} split"
+            sections.append(details_section(title, evaluation["scores"], evaluation))
     return sections
 
 
@@ -91,6 +99,8 @@ def page(title: str, sections: Iterable[str]) -> str:
 def report_page(title: str, arms: list[Arm], metric: str | None) -> str:
     results = [result for arm in arms for result in arm.results]
     detailed = [r for r in results if len(results) == 1 or (r.config and r.config.continual.tasks)]
+    open_arms = [*chosen(arms, metric), *(arm for arm in arms if len(arms) == 1 or not arm.chooses)]
+    testable = {result.folder.path for arm in open_arms for result in arm.results}
     return page(
         title,
         [
@@ -101,6 +111,6 @@ def report_page(title: str, arms: list[Arm], metric: str | None) -> str:
             _staleness_section(arms, metric),
             '<h2>Plots</h2><div class="grid">' + "".join(map(_figure, plots(arms, metric))) + "</div>",
             _changes_section(arms, metric) if metric else "",
-            *(section for result in detailed for section in _run_sections(result)),
+            *(section for result in detailed for section in _run_sections(result, result.folder.path in testable)),
         ],
     )

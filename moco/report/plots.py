@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib as mpl
 
 from moco.report.charts import STYLE, by_age, comparison, curves, scatter
-from moco.report.compare import Arm
+from moco.report.compare import Arm, splits
 from moco.sweep.metric import QUALITY
 
 
@@ -18,14 +18,15 @@ class Plot:
 
 
 def plots(arms: list[Arm], metric: str | None) -> list[Plot]:
-    seeds, quality = "Mean and 95% interval over seeds; × is one run.", f"{QUALITY[metric].title} (%)" if metric else ""
+    seeds = "Mean and 95% interval over seeds; × is one run."
+    quality = f"{QUALITY[metric].title} (%)\n{splits(arms)}" if metric else ""
     with mpl.rc_context(STYLE):
         drawn = [
-            ("Quality", seeds, comparison(arms, metric, quality) if metric else None),
-            ("Learning", "On held-out data, mean over seeds.", curves(arms, metric, quality) if metric else None),
+            ("Quality", f"On the {splits(arms)}. {seeds}", comparison(arms, metric, quality) if metric else None),
+            ("Learning", f"On the {splits(arms)}, mean over seeds.", curves(arms, metric, quality) if metric else None),
             (
                 "Loss",
-                "Dotted: the chance level, which grows with the negatives.",
+                "On training data. Dotted: the chance level, which grows with the negatives.",
                 curves(arms, "loss", "Loss", "chance"),
             ),
             ("Age", "Steps since the negatives were encoded.", curves(arms, "age", "Mean age (steps)")),

@@ -1,7 +1,7 @@
 """The report's tables, as text."""
 
 from moco.report.changes import Change, changes
-from moco.report.compare import Arm, difference, ranked
+from moco.report.compare import Arm, difference, ranked, splits
 from moco.sweep.plan import describe
 from moco.tracking.summary import WORST
 
@@ -37,11 +37,16 @@ def summary_table(arms: list[Arm], metric: str | None) -> Table:
     }
     arms = ranked(arms, metric)
     titles, means = _means(arms, columns)
-    rows = []
-    for arm, cells in zip(arms, means):
-        score = [str(arm.estimate(metric) or "")] if metric else []
-        rows.append([_name(arm), *score, f"{len(arm.by_seed('steps'))}/{len(arm.results)}", *cells])
-    return ["setting", *([metric] if metric else []), "runs", *titles], rows
+    scores = {}
+    if metric:
+        scores = {"split": [arm.split for arm in arms], metric: [str(arm.estimate(metric) or "") for arm in arms]}
+        if any(tested := [str(arm.estimate(f"test_{metric}") or "") for arm in arms]):
+            scores[f"test {metric}"] = tested
+    rows = [
+        [_name(arm), *scored, f"{len(arm.by_seed('steps'))}/{len(arm.results)}", *cells]
+        for arm, cells, *scored in zip(arms, means, *scores.values())
+    ]
+    return ["setting", *scores, "runs", *titles], rows
 
 
 def staleness_table(arms: list[Arm], metric: str | None) -> Table:
@@ -54,7 +59,7 @@ def staleness_table(arms: list[Arm], metric: str | None) -> Table:
     }
     arms = ranked(arms, metric)
     titles, means = _means(arms, columns)
-    return ["setting", *titles], [[_name(arm), *cells] for arm, cells in zip(arms, means) if any(cells)]
+    return ["on training data", *titles], [[_name(arm), *cells] for arm, cells in zip(arms, means) if any(cells)]
 
 
 def _rounded(value: float) -> str:
@@ -70,12 +75,12 @@ def _change_row(change: Change, metric: str) -> list[str]:
     return [
         f"{describe({change.key: before.values[change.key]})} → {after.values[change.key]}",
         describe(before.without(change.key)),
-        "+" * (gap.mean > 0) + str(gap),
+        gap.signed,
         "identical runs" if change.is_idle(metric) else gap.verdict,
         ", ".join(moved),
     ]
 
 
 def changes_table(arms: list[Arm], metric: str) -> Table:
-    header = ["change", "with", metric, "verdict", "also changed"]
+    header = ["change", "with", f"{metric}, {splits(arms)}", "verdict", "also changed"]
     return header, [_change_row(change, metric) for change in changes(arms, metric)]

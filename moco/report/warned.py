@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from moco.report.results import Result
 from moco.sweep.plan import describe
+from moco.sweep.same_data import some
 from moco.tracking.collapse import ADVICE, ALARM, describe_collapse
 
 _PREFIX = "Warning: "
 _FROM_A_LOG = 5  # the last so many, since a count of skipped files follows their names
-_NAMED = 3  # trials that share a warning; more are counted
 
 
 def _logged(result: Result) -> Iterator[str]:
@@ -22,11 +22,6 @@ def _logged(result: Result) -> Iterator[str]:
     yield from distinct[-_FROM_A_LOG:]
 
 
-def _names(some: list[Result]) -> str:
-    named = ", ".join(describe(result.values) or "This run" for result in some[:_NAMED])
-    return named + f" and {len(some) - _NAMED} more" * (len(some) > _NAMED)
-
-
 def warnings(results: list[Result]) -> list[str]:
     """Each once, with the trials that it concerns. Collapse is read from the rows, so it needs no log."""
     collapsed, logged = defaultdict(list), defaultdict(list)
@@ -37,8 +32,9 @@ def warnings(results: list[Result]) -> list[str]:
             logged[line].append(result)
 
     def sentences(found: dict[str, list[Result]]) -> Iterator[str]:
-        for line, some in found.items():
-            yield f"{'Every trial' if len(some) == len(results) > 1 else _names(some)}: {line}"
+        for line, concerned in found.items():
+            names = [describe(result.values) or "This run" for result in concerned]
+            yield f"{'Every trial' if len(names) == len(results) > 1 else some(names)}: {line}"
 
     advice = [f"After a collapse, low drift and a high gradient cosine are no sign of health. {ADVICE}"]
     return [*sentences(collapsed), *advice * bool(collapsed), *sentences(logged)]

@@ -15,14 +15,14 @@ from moco.tracking.folder import MANIFEST, RunFolder
 from tests.helpers import config, refused, run
 
 
-def make_sweep(arms):
+def make_sweep(arms, split="validation"):
     """From {variant: (kNN of each seed, other summary entries)}."""
     trials = {}
     for variant, (scores, extra) in arms.items():
         for seed, knn in enumerate(scores):
             folder = RunFolder(f"sweep/trial{len(trials)}")
             folder.path.mkdir(parents=True)
-            folder.write_config(config(variant, f"seed={seed} eval.metrics=knn"))
+            folder.write_config(config(f"seed={seed} eval.metrics=knn data.held_out={split}", variant))
             folder.append({"step": 0, "knn": 50})
             folder.append({"step": 6, "knn": knn, "loss": knn, "chance": 99, "age": 2, "drift_at_age/2": 0.1})
             write_json(
