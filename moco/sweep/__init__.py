@@ -1,1 +1,1 @@
-"""Grids of runs. Free of torch: each trial is a process of its own."""
+"""Grids of runs. Each trial is a process of its own."""

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from joblib import cpu_count
@@ -18,6 +19,7 @@ from moco.errors import Stopped
 from moco.files import write_text
 from moco.signals import StopRequest
 from moco.sweep.plan import Trial
+from moco.sweep.split import SPLIT
 from moco.tracking.collapse import describe_collapse
 
 log = logging.getLogger("moco")
@@ -47,6 +49,7 @@ def slot_environments(jobs: int, processes: int, gpus: list[str]) -> list[dict[s
 
 def _command(trial: Trial, processes: int) -> list[str]:
     changed = {key: value for key, value in settings_of(trial.config).items() if value != FIELDS[key].default}
+    changed[SPLIT] = trial.config.data.held_out  # under a W&B agent, the trial would choose one itself
     words = [f"{k}={v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)}" for k, v in changed.items()]
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--rdzv-backend=c10d"]
     launcher = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"] if processes > 1 else []
@@ -88,26 +91,32 @@ def _record_failure(trial: Trial, code: int) -> None:
     log.warning("%s failed: %s See %s", trial, cause, trial.folder.log_file)
 
 
-def run_trials(trials: list[Trial], slots: list[dict[str, str]], processes: int) -> None:
+def run_trials(
+    trials: list[Trial], slots: list[dict[str, str]], processes: int, check: Callable[[Trial], None] = lambda _: None
+) -> None:
+    """`check` sees each trial that ends. If it raises, the others save and stop."""
     waiting = list(trials)
     running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}
     with StopRequest() as request:
-        while (waiting or running) and not request.signal:
-            for slot, environment in enumerate(slots):
-                if slot in running and (code := running[slot][1].poll()) is not None:
-                    trial, _ = running.pop(slot)
-                    if not trial.folder.finished:
-                        _record_failure(trial, code)
-                    elif collapse := describe_collapse(trial.folder.rows()):
-                        log.warning("%s: %s.", trial, collapse)
-                if slot not in running and waiting:
-                    trial = waiting.pop(0)
-                    log.info("[%d/%d] %s", len(trials) - len(waiting), len(trials), trial)
-                    running[slot] = trial, _start(trial, processes, environment)
-            time.sleep(0.1)
-        for _, process in running.values():
-            process.terminate()
-        for _, process in running.values():
-            process.wait()
+        try:
+            while (waiting or running) and not request.signal:
+                for slot, environment in enumerate(slots):
+                    if slot in running and (code := running[slot][1].poll()) is not None:
+                        trial, _ = running.pop(slot)
+                        if not trial.folder.finished:
+                            _record_failure(trial, code)
+                        elif collapse := describe_collapse(trial.folder.rows()):
+                            log.warning("%s: %s.", trial, collapse)
+                        check(trial)
+                    if slot not in running and waiting:
+                        trial = waiting.pop(0)
+                        log.info("[%d/%d] %s", len(trials) - len(waiting), len(trials), trial)
+                        running[slot] = trial, _start(trial, processes, environment)
+                time.sleep(0.1)
+        finally:
+            for _, process in running.values():
+                process.terminate()
+            for _, process in running.values():
+                process.wait()
         if request.signal:
             raise Stopped("The sweep was stopped and its trials saved. The same command continues.", request.signal)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from moco.config.rules import check_launch
 from moco.config.schema import Config
 from moco.errors import MocoError
 from moco.sweep.grid import Grid
+from moco.sweep.split import SPLIT, default_split, names_split
 from moco.tracking.folder import RunFolder
 
 
@@ -35,16 +37,24 @@ def _sweep_folder(name: str, grid: Grid) -> Path:
         raise MocoError("out is the folder of the whole sweep, and takes one value.")
     # Named for the keys and not their values, so that adding a value finds the finished trials.
     keys = sorted(grid.keys() & experiment(Config()).keys() - {"seed"})
-    return Path(grid["out"][0] if "out" in grid else f"sweeps/{name}-{short_hash(keys)}").expanduser().absolute()
+    if "out" in grid:
+        return Path(grid["out"][0]).expanduser().absolute()
+    named, unpinned = (Path(f"sweeps/{name}-{short_hash(each)}") for each in (keys, [k for k in keys if k != SPLIT]))
+    # A sweep from format 1 was on the test split without saying so. Saying so, as the studies do, still finds it.
+    earlier = grid.get(SPLIT) == ["test"] and not named.exists() and default_split(unpinned) == "test"
+    return (unpinned if earlier else named).absolute()
 
 
-def plan(name: str, grid: Grid, processes: int) -> tuple[Path, list[Trial]]:
+def plan(
+    name: str, grid: Grid, processes: int, can_validate: Callable[[Config], bool] = lambda config: True
+) -> tuple[Path, list[Trial]]:
     root = _sweep_folder(name, grid)
     if RunFolder(root).config_file.exists():
         raise MocoError(f"{root} is a run folder. Choose another `out` for the sweep.")
     existing = {path.name.rpartition("-")[2]: path for path in root.glob("*-*") if path.is_dir()}
     swept = [key for key, values in grid.items() if len(values) > 1]
     group = (os.environ.get("WANDB_RUN_GROUP") or root.name)[:128]
+    validates = default_split(root) == "validation"
     trials: dict[str, Trial] = {}
     for combination in itertools.product(*grid.values()):
         chosen = dict(zip(grid, combination))
@@ -53,6 +63,8 @@ def plan(name: str, grid: Grid, processes: int) -> tuple[Path, list[Trial]]:
             check_launch(config, processes)
         except MocoError as error:
             raise MocoError(f"Nothing was started. {describe({k: chosen[k] for k in swept})}\n{error}") from error
+        if validates and not names_split(chosen) and can_validate(config):
+            config = amend(config, {SPLIT: "validation"})
         settings = settings_of(config)
         values = {key: settings.get(key, chosen[key]) for key in swept}
         incidental = {key: settings[key] for key in swept if key in settings.keys() - experiment(config).keys()}

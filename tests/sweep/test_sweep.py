@@ -100,6 +100,8 @@ def test_a_sweep_files_metric_ranks_also_in_a_later_report(capsys):
     assert main(["sweep", "s.yaml", *words("eval.metrics=[knn,linear] eval.during=0 out=sweep")]) == 0
     best = f"Highest linear: .*, {max(float(row['linear']) for row in results()):.2f}"
     assert re.search(best, capsys.readouterr().out)
+    loser, winner = sorted(results(), key=lambda row: float(row["linear"]))
+    assert loser["linear"] == winner["linear"] or (winner["test_linear"] and not loser["test_linear"])
     assert main(["report", "sweep"]) == 0 and re.search(best, capsys.readouterr().out)
 
 
@@ -145,6 +147,7 @@ def test_the_folder_stays_when_values_are_added_and_any_setting_can_be_swept():
 def test_every_shipped_study_is_valid(name):
     _, trials = planned(name, "data.root=.")
     assert {trial.config.seed for trial in trials} == {0, 1, 2}
+    assert {trial.config.data.held_out for trial in trials} == {"test"}  # as they were measured
 
 
 def test_side_by_side_trials_get_their_own_gpus():

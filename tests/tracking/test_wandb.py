@@ -9,10 +9,10 @@ import pytest
 import wandb
 
 from moco import checkpoint
+from moco.cli import main
 from moco.errors import MocoError
 from moco.tracking.folder import RunFolder
 from moco.tracking.recorder import Recorder
-from moco.tracking.remote import answer_agent
 from tests.helpers import config, finish, run, start, words
 from tests.tracking.wandb_server import wandb_server
 
@@ -148,7 +148,7 @@ def test_wandbs_variables_win_over_our_defaults_and_lose_to_our_settings(tmp_pat
     ours = "wandb.project=mine wandb.entity=me wandb.group=us wandb.tags=c"
     (first, second), _ = launched("", ours, **{f"WANDB_{name}": str(value) for name, value in theirs.items()})
     names = ("entity", "group", "tags", "name", "job_type", "id")
-    assert [first[name] for name in names] == ["e", "g", ["a", "b"], "n", "j", "i"]
+    assert [first[name] for name in ("project", *names)] == ["p", "e", "g", ["a", "b"], "n", "j", "i"]
     assert [second[name] for name in ("project", *names)] == ["mine", "me", "us", ["c"], "n", "j", "i"]
     assert Path(first["dir"]).is_relative_to(tmp_path / "elsewhere")
 
@@ -161,11 +161,12 @@ def test_the_setting_online_wins_over_a_preference_for_offline():
 
 
 def test_an_agent_is_told_the_rows_and_summary_of_a_finished_folder(client, monkeypatch):
-    summary = run("out=run wandb.mode=disabled eval.metrics=knn eval.during=0")
-    answer_agent(config(), RunFolder("run"))
+    trial = "out=run eval.metrics=knn eval.during=0"
+    summary = run(trial, "wandb.mode=disabled data.held_out=validation")
+    run(trial, "data.held_out=validation")
     client.init.assert_not_called()
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
-    answer_agent(config(), RunFolder("run"))
+    assert main(["train", *words(trial)]) == 0
     assert logged(client) == RunFolder("run").rows() and logged(client)[-1]["knn"] == summary["knn"]
     client.init.return_value.summary.update.assert_called_once_with(summary)
     client.init.return_value.finish.assert_called_once_with(exit_code=0)
