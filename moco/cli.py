@@ -44,11 +44,12 @@ def _paths(command: str, words: Sequence[str], count: int) -> list[Path]:
 
 def _train(words: Sequence[str]) -> None:
     recipe, rest = _split(words)
-    config = recipes.load(recipe, from_words(rest))
+    config = recipes.load(recipe, overrides := from_words(rest))
     check_launch(config, int(os.environ.get("WORLD_SIZE", 1)))
     from moco.run import train
+    from moco.sweep.agent import for_agent
 
-    train(config)
+    train(for_agent(config, recipe, overrides))
 
 
 def _sweep(words: Sequence[str]) -> None:

@@ -18,6 +18,7 @@ from moco.files import exclusive
 from moco.formats import write_json
 from moco.tracking.folder import Row, RunFolder
 from moco.tracking.recorder import Recorder
+from moco.tracking.remote import answer_agent
 from moco.tracking.summary import provenance, summarise
 from moco.training.loop import Trainer
 from moco.training.step import divergence
@@ -40,6 +41,8 @@ def train(config: Config) -> Row:
         if finished:
             job.on_leader(lambda: _require_same_data(resolved, folder))
             log.info("%s is finished already. To train again, choose another `out`.", folder.path)
+            if job.leads:
+                answer_agent(resolved, folder)
             return folder.summary() if job.leads else {}
         if job.leads and not started and folder.rows():
             raise MocoError(f"{folder.path} has metrics but has lost its checkpoint. Choose another `out`.")

@@ -307,9 +307,9 @@ class Eval(Section):
 
 class Wandb(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto`: as `WANDB_MODE` says; else online if logged in; else local files only."""
-    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = "moco"
-    """At most 128 characters, none of `/ \\ # ? % :`."""
+    """`auto`: as `WANDB_MODE` or `wandb offline` says; else online if logged in; else local files only."""
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
+    """Unset: W&B's own setting, or else `moco`. At most 128 characters, none of `/ \\ # ? % :`."""
     entity: str | None = None
     """The team or user. Unset: your default."""
     group: Annotated[str, Field(max_length=128)] | None = None
