@@ -97,3 +97,21 @@ def test_identical_images_get_different_views_that_depend_on_their_seed_alone(im
     assert views.is_contiguous(memory_format=torch.channels_last)
     assert not any(torch.allclose(a, b) for a, b in itertools.combinations(views, 2))
     torch.testing.assert_close(augmented(augmenter, same[5:9], SEEDS[5:9]), views[5:9])
+
+
+@pytest.mark.parametrize("shape", [(50, 200), (200, 50), (20, 900)])
+@pytest.mark.parametrize("crop", [0.2, 0.9])
+def test_crops_of_a_long_image_vary_and_reach_every_part(shape, crop):
+    boxes = draw_boxes(hashed(np.arange(4000)), *shape, Augment(crop=crop), anywhere=True).astype(int)
+    assert np.unique(boxes, axis=0, return_counts=True)[1].max() < 0.01 * len(boxes)
+    seen = np.zeros(shape, dtype=bool)
+    for top, left, tall, wide, _ in boxes:
+        assert top + tall <= shape[0] and left + wide <= shape[1] and 2 / 3 < tall / wide < 3 / 2
+        seen[top : top + tall, left : left + wide] = True
+    assert seen.any(0).all() and seen.any(1).all() and seen.mean() > 0.999
+
+
+@pytest.mark.parametrize("shape", [(28, 28), (30, 40)])
+def test_an_image_that_is_not_long_keeps_the_boxes_of_format_one(shape):
+    arguments = hashed(np.arange(4000)), *shape, Augment(crop=0.95)
+    assert np.array_equal(draw_boxes(*arguments), draw_boxes(*arguments, anywhere=True))

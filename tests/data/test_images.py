@@ -153,3 +153,12 @@ def test_cifar_comes_through_torchvision(name, monkeypatch):
     monkeypatch.setattr(f"torchvision.datasets.{name.upper()}", Cifar)
     found = source(f"data.name={name} data.root=null")
     assert calls == [True, False, False] and found.images.pixels[0, :, 0, 1].tolist() == [3, 4, 5]
+
+
+def test_only_a_format_one_run_repeats_the_central_crop_of_a_long_image():
+    image_folder(Path("images"), ["train"], each=1, size=(16, 64))
+    found, ids = source("augment.jitter=0"), np.zeros(50, dtype=int)
+    like = {key: found.inputs[0][key] for key in ("kind", "channels", "size", "centre_crop", "mean", "std")}
+    earlier = build_source(config(FOLDER, "augment.jitter=0"), CPU, like)
+    new, old = (len(one.views(ids, {0: hashed(np.arange(50))})[0].unique(dim=0)) for one in (found, earlier))
+    assert new > 45 and old == 1

@@ -19,19 +19,40 @@ _ATTEMPTS = 10
 _CPU_CHUNK = 1 << 19  # elements worked on at once, so that they stay in the cache
 
 
-def draw_boxes(seeds: np.ndarray, height: int, width: int, augment: Augment) -> np.ndarray:
-    """(N, 5): top, left, height, width and flip, distributed as torchvision's RandomResizedCrop."""
-    draws = uniform(seeds, 2 * _ATTEMPTS + 3)
-    area = height * width * (augment.crop + (1 - augment.crop) * draws[:, :_ATTEMPTS])
+def _first_fit(draws: np.ndarray, whole: int, height: int, width: int, least: float) -> tuple[np.ndarray, ...]:
+    """Whether any attempt at a share of the area `whole` fits the image, and the height and width of the first."""
+    area = whole * (least + (1 - least) * draws[:, :_ATTEMPTS])
     ratio = ASPECT ** (2 * draws[:, _ATTEMPTS:-3] - 1)
     heights, widths = np.round(np.sqrt(area / ratio)), np.round(np.sqrt(area * ratio))
     fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
-    found, first = fits.any(1), (np.arange(len(seeds)), fits.argmax(1))
-    tall = np.where(found, heights[first], min(height, round(width * ASPECT)))
-    wide = np.where(found, widths[first], min(width, round(height * ASPECT)))
-    top = np.where(found, np.floor(draws[:, -3] * (height - tall + 1)), (height - tall) // 2)
-    left = np.where(found, np.floor(draws[:, -2] * (width - wide + 1)), (width - wide) // 2)
+    first = np.arange(len(draws)), fits.argmax(1)
+    return fits.any(1), heights[first], widths[first]
+
+
+def draw_boxes(seeds: np.ndarray, height: int, width: int, augment: Augment, anywhere: bool = False) -> np.ndarray:
+    """(N, 5): top, left, height, width and flip, distributed as torchvision's RandomResizedCrop.
+
+    Where no attempt fits, as often in a long image, that takes the largest box at the centre. `anywhere` takes a
+    share of the largest box instead, at any place.
+    """
+    draws = uniform(seeds, 2 * _ATTEMPTS + 3)
+    found, tall, wide = _first_fit(draws, height * width, height, width, augment.crop)
+    largest = min(height, round(width * ASPECT)), min(width, round(height * ASPECT))
+    tall, wide = np.where(found, tall, largest[0]), np.where(found, wide, largest[1])
+    if anywhere and largest != (height, width) and not found.all():
+        again = uniform(hashed(seeds, 2), draws.shape[1])
+        fits, *smaller = _first_fit(again, math.prod(largest), height, width, augment.crop)
+        tall, wide = np.where(fits & ~found, smaller, [tall, wide])
+    top = np.where(found | anywhere, np.floor(draws[:, -3] * (height - tall + 1)), (height - tall) // 2)
+    left = np.where(found | anywhere, np.floor(draws[:, -2] * (width - wide + 1)), (width - wide) // 2)
     return np.stack([top, left, tall, wide, draws[:, -1] < augment.flip], 1).astype(np.float32)
+
+
+def centre_window(height: int, width: int, spec: dict[str, Any]) -> tuple[list[int], list[int]]:
+    """For evaluation: the shape to resize to, and the view's top left corner in it, rounded as in timm."""
+    short = math.floor(spec["size"] / spec["centre_crop"])
+    shape = [short if spec["squash"] else short * side // min(height, width) for side in (height, width)]
+    return shape, [round((side - spec["size"]) / 2) for side in shape]
 
 
 def draw_colours(seeds: np.ndarray, augment: Augment, view: int, channels: int, size: int) -> Steps:
@@ -76,10 +97,11 @@ def _jitter(draws: np.ndarray, augment: Augment, channels: int) -> Steps:
 
 
 class Augmenter:
-    """Turns uint8 images into normalised, channels-last views: `draw` on the host, then `apply` on the device."""
+    """Turns pixels of 0 to 255 into normalised, channels-last views: `draw` on the host, then `apply` on the device."""
 
     def __init__(self, augment: Augment, spec: dict[str, Any], device: torch.device) -> None:
         self.augment, self.size, self.channels, self.device = augment, spec["size"], spec["channels"], device
+        self.spec = spec
         mean, std = (torch.tensor(spec[name], device=device)[:, None, None] for name in ("mean", "std"))
         self._scale, self._offset = 1 / std, -mean / std
         one = [draw_colours(hashed(0), augment, view, self.channels, self.size) for view in (0, 1)]
@@ -89,13 +111,14 @@ class Augmenter:
     def draw(self, seeds: np.ndarray, view: int, shape: Sequence[int] | None = None) -> np.ndarray:
         """A row of parameters for each seed. With the images' (height, width), it ends in a crop's."""
         columns = [values for _, values in draw_colours(seeds, self.augment, view, self.channels, self.size)]
-        boxes = draw_boxes(seeds, shape[0], shape[1], self.augment) if shape else np.empty((len(seeds), 0))
+        anywhere = self.spec.get("crops") == "anywhere"
+        boxes = draw_boxes(seeds, shape[0], shape[1], self.augment, anywhere) if shape else np.empty((len(seeds), 0))
         return np.column_stack([*columns, boxes]).astype(np.float32)
 
     def _transform(self, images: Tensor, table: Tensor, view: int) -> Tensor:
         widths = self._widths[view]
         *parameters, boxes = table.split([*widths, table.shape[1] - sum(widths)], 1)
-        views = images.float().div_(255)
+        views = images / 255
         if boxes.shape[1]:
             views = ops.resized_crop(views, boxes, boxes[:, 4], self.size)
         for operation, values in zip(self._operations[view], parameters):
@@ -115,9 +138,14 @@ class Augmenter:
             part.copy_(self._transform(some, rows, view))
         return views
 
-    def plain(self, images: Tensor) -> Tensor:
-        """The whole image, for evaluation."""
-        views = images.float().div_(255)
-        if views.shape[2:] != (self.size, self.size):
-            views = torch.nn.functional.interpolate(views, self.size, mode="bilinear", antialias=True)
+    def plain(self, images: Tensor, cropped: bool = False) -> Tensor:
+        """For evaluation. A format-1 run takes the whole image, whatever its `centre_crop`."""
+        views, size, mode = images / 255, self.size, self.spec.get("interpolation")
+        shape, (top, left) = [size, size], (0, 0)
+        if mode and not cropped:
+            shape, (top, left) = centre_window(images.shape[2], images.shape[3], self.spec)
+        if list(views.shape[2:]) != shape:
+            views = torch.nn.functional.interpolate(views, shape, mode=mode or "bilinear", antialias=True)
+            views = views.clamp_(0, 1) if mode == "bicubic" else views
+        views = views[..., top : top + size, left : left + size]
         return self._normalise(views).contiguous(memory_format=torch.channels_last)

@@ -1,10 +1,10 @@
-"""The two ways to hold images: on the device as uint8, or on disk."""
+"""The two ways to hold images: on the device, or on disk."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 from moco.config.schema import Data
 from moco.data.images import decode
 from moco.data.images.augment import Augmenter
+from moco.data.images.stand_ins import StandIns
 from moco.data.source import Draws, Seeds
 from moco.device import upload
 from moco.errors import MocoError
@@ -27,9 +28,23 @@ def image_spec(data: Data, channels: int, size: int, moments: tuple[list[float],
     mean, std = (data.mean, data.std) if data.mean and data.std else moments
     if not len(mean) == len(std) == channels:
         raise MocoError(f"data.mean and data.std need {channels} values each, one for each channel.")
-    size = data.size or size
-    centre = 1.0 if size <= SMALL else 0.875
-    return {"kind": "image", "channels": channels, "size": size, "centre_crop": centre, "mean": mean, "std": std}
+    return {
+        "kind": "image",
+        "channels": channels,
+        "size": data.size or size,
+        "centre_crop": data.centre_crop or 1.0,
+        "squash": bool(data.squash),
+        "interpolation": data.interpolation or "bilinear",
+        "range": data.range,
+        "mean": mean,
+        "std": std,
+        "crops": "anywhere",
+    }
+
+
+def for_photographs(spec: dict[str, Any], data: Data) -> dict[str, Any]:
+    """With the usual centre crop of large images, unless another is set."""
+    return spec if data.centre_crop or spec["size"] <= SMALL else spec | {"centre_crop": 0.875}
 
 
 @cache
@@ -91,12 +106,13 @@ class Resident(Images):
 class Streamed(Images):
     """Workers decode and crop; colour operations follow on the device."""
 
-    def __init__(self, paths: Sequence[str], augmenter: Augmenter, centre: float, threads: int | None) -> None:
-        self.paths, self.augmenter, self.centre, self.pool = paths, augmenter, centre, workers(threads)
+    def __init__(self, files: StandIns, augmenter: Augmenter, threads: int | None) -> None:
+        self.files, self.augmenter, self.pool = files, augmenter, workers(threads)
 
     def _buffer(self, *leading: int) -> Tensor:
         size, pinned = self.augmenter.size, self.augmenter.device.type == "cuda"
-        return torch.empty(*leading, self.augmenter.channels, size, size, dtype=torch.uint8, pin_memory=pinned)
+        dtype = torch.float32 if self.augmenter.spec.get("range") else torch.uint8
+        return torch.empty(*leading, self.augmenter.channels, size, size, dtype=dtype, pin_memory=pinned)
 
     def fetch(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         augmenter, crops = self.augmenter, self._buffer(len(seeds), len(rows))
@@ -104,10 +120,8 @@ class Streamed(Images):
 
         def load(place: int) -> None:
             own = [row[place] for row in seeds.values()]
-            path = self.paths[rows[place]]
-            for view, crop in enumerate(
-                decode.random_crops(path, own, augmenter.augment, augmenter.channels, augmenter.size)
-            ):
+            cut = partial(decode.random_crops, seeds=own, augment=augmenter.augment, spec=augmenter.spec)
+            for view, crop in enumerate(self.files.read(cut, rows[place])):
                 target[view, place] = crop
 
         loading = self.pool.map(load, range(len(rows)))
@@ -126,6 +140,6 @@ class Streamed(Images):
 
     def plain(self, rows: np.ndarray) -> Tensor:
         augmenter, crops = self.augmenter, self._buffer(len(rows))
-        shape = (augmenter.channels, augmenter.size, self.centre)
-        crops.numpy()[:] = list(self.pool.map(lambda row: decode.centre_crop(self.paths[row], *shape), rows))
-        return augmenter.plain(upload(crops, augmenter.device))
+        cut = partial(decode.centre_crop, spec=augmenter.spec)
+        crops.numpy()[:] = list(self.pool.map(partial(self.files.read, cut), rows))
+        return augmenter.plain(upload(crops, augmenter.device), cropped=True)
