@@ -7,19 +7,20 @@ from pathlib import Path
 from safetensors.torch import save
 from torch import nn
 
-from moco.build import backbone_name
 from moco.errors import MocoError
 from moco.files import atomic, require_new
 from moco.formats import FORMAT
 from moco.models.backbones import create_backbone
-from moco.trained import load_trained, read_description
-from moco.weights import load_exactly, read_export, stock_model
+from moco.start import backbone_name
+from moco.trained import load_trained
+from moco.weights import description_in, load_exactly, read_export, stock_model
 
 log = logging.getLogger("moco")
 
 
 def _write(path: Path, module: nn.Module, metadata: dict[str, str]) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in module.state_dict().items()}
+    # Copies, since safetensors refuses tied tensors.
+    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in module.state_dict().items()}
     with atomic(path) as file:
         file.write(save(tensors, metadata))
     log.info("Wrote %s", path)
@@ -50,10 +51,24 @@ def export(run: Path, out: Path) -> None:
 
 
 def load_backbone(path: str | Path) -> nn.Module:
-    """The exported backbone in evaluation mode, whatever its stem. For text, the Hugging Face model."""
+    """The exported backbone in evaluation mode, whatever its stem. For text, the Hugging Face model.
+
+    Its `preprocessing` describes the input that it was trained on.
+    """
     path = Path(path)
-    description, (weights, metadata) = read_description(path), read_export(path)
+    weights, metadata = read_export(path)
+    description = description_in(metadata, path)
     spec, small_stem = description["inputs"][description["side"]], description["config"]["model"]["small_stem"]
     model = stock_model(create_backbone(metadata["backbone"], spec, small_stem=small_stem))
     load_exactly(model, weights, path)
+    model.preprocessing = spec
+    if stock := getattr(model, "pretrained_cfg", None):  # which timm's own transforms read
+        stock |= {
+            "input_size": (spec["channels"], spec["size"], spec["size"]),
+            "mean": tuple(spec["mean"]),
+            "std": tuple(spec["std"]),
+            "crop_pct": spec["centre_crop"],
+            "crop_mode": "squash" if spec.get("squash") else "center",
+            "interpolation": spec.get("interpolation", "bilinear"),
+        }
     return model.eval()

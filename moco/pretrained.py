@@ -1,8 +1,23 @@
 """Hugging Face's loaders, which are an optional extra."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from moco.errors import MocoError
+
+log = logging.getLogger("moco")
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a model's files can be damaged in any way
+        cause = str(error).strip().partition("\n")[0]
+        raise MocoError(f"The text model {name} could not be loaded: {cause}") from error
 
 
 def from_pretrained(loader: str, name: str, **options: Any) -> Any:
@@ -13,7 +28,22 @@ def from_pretrained(loader: str, name: str, **options: Any) -> Any:
         raise MocoError('Text needs transformers. In the checkout, run: pip install ".[text]"') from error
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    try:
+    with loading(name):
         return getattr(transformers, loader).from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        raise MocoError(f"The text model {name} could not be loaded: {str(error).splitlines()[0]}") from error
+
+
+def model_file(name: str, file: str) -> Path | None:
+    """One file of a model's folder or repository, if it has it."""
+    if Path(name).is_dir():
+        return path if (path := Path(name, file)).is_file() else None
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    with loading(name):
+        try:
+            return Path(hf_hub_download(name, file))
+        except errors.LocalEntryNotFoundError:
+            if try_to_load_from_cache(name, file) is None:  # not even known to be absent
+                log.warning("The hub cannot be reached, so %s is taken to have no %s.", name, file)
+            return None
+        except errors.EntryNotFoundError:
+            return None

@@ -1,6 +1,5 @@
 """A trained encoder, from a run folder, a checkpoint, an export or an official MoCo checkpoint."""
 
-import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,18 +13,21 @@ from moco.config import recipes
 from moco.config.parse import Settings, flatten, settings_of, validate
 from moco.config.rules import PUBLIC_IMAGES
 from moco.config.schema import Config
-from moco.data.images.stores import IMAGENET, image_spec
+from moco.data.images.stores import for_photographs, image_spec
 from moco.device import choose_device
 from moco.errors import MocoError
 from moco.formats import check_format
 from moco.models.backbones import Spec
 from moco.models.encoder import Encoder
+from moco.start import require_as_trained
 from moco.tracking.folder import RunFolder
-from moco.weights import load_exactly, read_backbone, read_export, stock_model, under
+from moco.weights import Weights, description_in, load_exactly, official_weights, read_export, stock_model, under
 
 log = logging.getLogger("moco")
 _FREE = ("data.", "columns.", "eval.", "train.device", "train.precision")
-_FIXED_BY_TRAINING = ("data.size", "data.mean", "data.std", "data.window")
+_FIXED_BY_TRAINING = tuple(
+    f"data.{name}" for name in ("size", "mean", "std", "centre_crop", "squash", "interpolation", "window")
+)
 _ARCHIVES = ("*ubyte*", "FashionMNIST", "cifar-10*", "*meta")  # signs of a public set that has only been moved
 
 
@@ -37,13 +39,6 @@ class Trained:
     device: torch.device
     step: int | None
     fingerprint: str | None  # of its training samples
-
-
-def read_description(path: Path) -> dict[str, Any]:
-    """What `moco export` recorded with the weights."""
-    description = json.loads(read_export(path)[1].get("moco", "{}"))
-    check_format(description, path)
-    return description
 
 
 def _own(state: dict[str, Any], overrides: Settings) -> Settings:
@@ -61,11 +56,25 @@ def _own(state: dict[str, Any], overrides: Settings) -> Settings:
     return settings | {"continual.tasks": None}
 
 
+def _official(weights: Weights) -> Settings:
+    """The recipe nearest to the code that wrote it, with the backbone alone."""
+    recipe = "imagenet_v3" if weights.method == "moco_v3" else "imagenet_v2"
+    settings = recipes.read(recipes.find(recipe)) | {"data.size": weights.spec["size"], "model.head": "none"}
+    if weights.model.get("small_stem"):
+        settings["model.backbone"] = "resnet18"
+    return settings | {f"model.{key}": value for key, value in weights.model.items()}
+
+
+def _official_input(weights: Weights, config: Config) -> Spec:
+    return for_photographs(image_spec(config.data, 3, 0, (weights.spec["mean"], weights.spec["std"])), config.data)
+
+
 def load_trained(path: Path, overrides: Settings, defaults: Settings | None = None) -> Trained:
     """`overrides` are the user's, and `defaults` the command's."""
     file = RunFolder(path).checkpoint if path.is_dir() else path
     if file.suffix.lower() == ".safetensors":
-        state = read_description(file)
+        tensors, metadata = read_export(file)
+        state, weights = description_in(metadata, file), Weights(tensors)
         if len(state["inputs"]) > 1:
             raise MocoError(f"{file} is one of two towers. Use the run folder instead.")
         settings = _own(state, overrides) | {"model.head": "none"}
@@ -75,10 +84,9 @@ def load_trained(path: Path, overrides: Settings, defaults: Settings | None = No
         if path.is_dir() and not RunFolder(path).finished:
             log.warning("%s is unfinished. Using its checkpoint from step %d.", path, state["step"])
     else:
-        read_backbone(file)  # says what is wrong with a file that is not an official checkpoint either
-        official = {"model.backbone": state.get("arch", "resnet50"), "model.head": "none"}
-        official["data.root"] = None if "data.name" in overrides else str(file)  # it names no data of its own
-        settings, state = recipes.read(recipes.find("imagenet_v2")) | official, {}
+        weights, state = official_weights(state, file), {}
+        root = None if "data.name" in overrides else str(file)  # it names no data of its own
+        settings = _official(weights) | {"data.root": root}
     config = validate(settings | {"train.device": "auto"} | (defaults or {}) | overrides)
     if config.eval.layer == "head" and "method" not in state:
         if "eval.layer" in overrides:
@@ -86,10 +94,11 @@ def load_trained(path: Path, overrides: Settings, defaults: Settings | None = No
         config = validate(settings_of(config) | {"eval.layer": "backbone"})
     device = choose_device(config.train.device)
     config = with_precision(config, device)
-    inputs = state.get("inputs") or [image_spec(config.data, 3, 224, IMAGENET)]
+    inputs = state.get("inputs") or [_official_input(weights, config)]
     encoder = build_encoder(config, inputs, device, initialise=False)
     if "method" in state:
         load_exactly(encoder, under(state["method"], "encoder."), file)
     else:
-        load_exactly(stock_model(encoder.tower(0).backbone), read_backbone(file), file)
+        require_as_trained(weights, config.model, inputs[0], file)
+        load_exactly(stock_model(encoder.tower(0).backbone), weights.tensors, file)
     return Trained(config, inputs, encoder.eval(), device, state.get("step"), state.get("fingerprint"))

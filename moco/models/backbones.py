@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moco.errors import MocoError, suggestion
+from moco.errors import MocoError
+from moco.models.timm_models import timm_model
+from moco.models.vit import VITS, moco_v3_vit
 
 Spec = dict[str, Any]  # a source's description of one kind of input; JSON
+OWN_BACKBONES = ("convnet16", "convnet1d", "embedding", *VITS)
 
 
 class Pool(nn.Module):
@@ -24,26 +27,14 @@ def convnet(channels: int, conv: Any, norm: Any, kernel: int) -> nn.Sequential:
     return nn.Sequential(*layers, Pool())
 
 
-def _timm(name: str, spec: Spec, pretrained: bool) -> nn.Module:
-    import timm
-
-    if not name.startswith(("hf-hub:", "local-dir:")) and not timm.is_model(name):
-        known = ["convnet16", *timm.list_models()]
-        raise MocoError(f"model.backbone={name} is neither convnet16 nor a timm model.{suggestion(name, known)}")
-    try:
-        stock = timm.get_pretrained_cfg(name.partition(".")[0])
-        sized = {"img_size": spec["size"]} if stock and stock.fixed_input_size else {}
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, in_chans=spec["channels"], **sized)
-    except Exception as error:
-        raise MocoError(f"model.backbone={name} could not be loaded: {error}") from error
-
-
 def image_backbone(name: str, spec: Spec, pretrained: bool = False, small_stem: bool = False) -> nn.Module:
-    model = (
-        convnet(spec["channels"], nn.Conv2d, nn.BatchNorm2d, 3)
-        if name == "convnet16"
-        else _timm(name, spec, pretrained)
-    )
+    model: nn.Module
+    if name == "convnet16":
+        model = convnet(spec["channels"], nn.Conv2d, nn.BatchNorm2d, 3)
+    elif name in VITS:
+        model = moco_v3_vit(name, spec["channels"], spec["size"])
+    else:
+        model = timm_model(name, spec["channels"], spec["size"], pretrained)
     if small_stem:
         stem = getattr(model, "conv1", None)
         if not isinstance(stem, nn.Conv2d) or not hasattr(model, "maxpool"):
@@ -53,16 +44,18 @@ def image_backbone(name: str, spec: Spec, pretrained: bool = False, small_stem: 
 
 
 def create_backbone(
-    name: str, spec: Spec, pretrained: bool = False, small_stem: bool = False, pooling: str = "mean"
+    name: str, spec: Spec, pretrained: bool = False, small_stem: bool = False, pooling: str = "auto"
 ) -> nn.Module:
-    if pretrained and name in ("convnet16", "convnet1d", "embedding"):
-        raise MocoError(f"model.pretrained: {name} has no published weights.")
+    """`pooling` is for a description that names none, as in format 1."""
+    if pretrained and name in OWN_BACKBONES:
+        raise MocoError(f"model.pretrained: {name} has no published weights. For a file, set model.weights.")
     if spec["kind"] == "image":
         return image_backbone(name, spec, pretrained, small_stem)
     if spec["kind"] == "text":
         from moco.models.text import TextBackbone
 
-        return TextBackbone(name, pretrained, "entities" if spec["entities"] else pooling)
+        modes = ["entities"] if spec["entities"] else spec.get("pooling", ["mean" if pooling == "auto" else pooling])
+        return TextBackbone(name, pretrained, modes, spec.get("dense", ()))
     expected = "convnet1d" if spec["kind"] == "series" else "embedding"
     if name != expected:
         raise MocoError(f"model.backbone={name} cannot read this data. Set model.backbone={expected}.")
@@ -87,7 +80,9 @@ def feature_width(backbone: nn.Module, spec: Spec) -> int:
     """From a trial forward, since timm's `num_features` can differ from the pooled output."""
     try:
         width = backbone.eval()(blank_input(spec)).shape[1]
-    except (RuntimeError, AssertionError) as error:
+    except Exception as error:  # a foreign model can fail in any way
+        if spec["kind"] == "text":
+            raise MocoError(f"The text model cannot encode a text on its own. Choose another. ({error})") from error
         raise MocoError(f"model.backbone cannot read inputs of this size (see data.size): {error}") from error
     backbone.train()
     return width

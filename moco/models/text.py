@@ -1,39 +1,73 @@
 """A transformer as a backbone."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from moco.pretrained import from_pretrained
+from moco.errors import MocoError
+from moco.models.pooling import POOLINGS, Dense, mean
+from moco.pretrained import from_pretrained, loading
 
 PADDING, WORD, HEAD, TAIL = range(4)  # the roles of tokens
 
 
+def _transformer(name: str, pretrained: bool) -> Any:
+    settings = from_pretrained("AutoConfig", name)
+    import transformers
+
+    # Of T5 and its kin, the encoder alone.
+    encodes = type(settings) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    loader = "AutoModelForTextEncoding" if encodes else "AutoModel"
+    if not pretrained:
+        with loading(name):
+            return getattr(transformers, loader).from_config(settings, trust_remote_code=False, dtype=torch.float32)
+    model, found = from_pretrained(
+        loader, name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+    )
+    unloaded = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
+    if unloaded := sorted(key for key in unloaded if not key.startswith("pooler.")):
+        others = sorted(found["unexpected_keys"])
+        raise MocoError(
+            f"The text model {name} has no fitting weights for {len(unloaded)} tensors ({', '.join(unloaded[:4])}), "
+            "which would start at random." + f" It has {len(others)} others ({', '.join(others[:4])})." * bool(others)
+        )
+    return model
+
+
+def _drop_rate(model: nn.Module) -> float:
+    """BART and others keep a number where BERT has a dropout layer."""
+    names = ("dropout", "attention_dropout", "activation_dropout")
+    rates = [getattr(layer, name, None) for layer in model.modules() for name in names]
+    return max((rate for rate in rates if isinstance(rate, float)), default=0.0)
+
+
 class TextBackbone(nn.Module):
-    """Reads (N, L, 2): each token's id and role. `pooling` is mean, cls, or entities (head and tail side by side)."""
+    """Reads (N, L, 2): each token's id and role.
 
-    def __init__(self, name: str, pretrained: bool, pooling: str) -> None:
+    `pooling` names modes whose results go side by side, or is `["entities"]`: the head's mean and the tail's.
+    """
+
+    def __init__(
+        self, name: str, pretrained: bool, pooling: Sequence[str], dense: Sequence[dict[str, Any]] = ()
+    ) -> None:
         super().__init__()
-        if pretrained:
-            self.model = from_pretrained("AutoModel", name, dtype=torch.float32)
-        else:
-            settings = from_pretrained("AutoConfig", name)
-            from transformers import AutoModel
-
-            self.model = AutoModel.from_config(settings, trust_remote_code=False, dtype=torch.float32)
+        self.model = _transformer(name, pretrained)
         if getattr(self.model, "pooler", None) is not None:
             self.model.pooler.requires_grad_(False)  # unused, but the stock model has it
-        self.pooling = pooling
+        if dense:  # inside the model, so that exports and warm starts carry them
+            self.model.after_pooling = nn.Sequential(*(Dense(**layer) for layer in dense))
+        self.pooling, self.drop_rate = list(pooling), _drop_rate(self.model)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.is_cpu:  # on a GPU, finding the longest text would make the host wait
             inputs = inputs[:, : int((inputs[..., 1] != PADDING).sum(1).max())]
         tokens, roles = inputs.unbind(-1)
-        states = self.model(input_ids=tokens, attention_mask=(roles != PADDING).long()).last_hidden_state.float()
-        if self.pooling == "cls":
-            return states[:, 0]
-        masks = [roles != PADDING]
-        if self.pooling == "entities":  # a text without the entity, such as a description, gives all its tokens
-            masks = [
-                torch.where((roles == role).any(1, keepdim=True), roles == role, masks[0]) for role in (HEAD, TAIL)
-            ]
-        return torch.cat([(states * m[..., None]).sum(1) / m.sum(1, keepdim=True).clamp_min(1) for m in masks], 1)
+        present = roles != PADDING
+        states = self.model(input_ids=tokens, attention_mask=present.long()).last_hidden_state.float()
+        if self.pooling == ["entities"]:  # a text without the entity, such as a description, gives all its tokens
+            masks = [torch.where((roles == role).any(1, keepdim=True), roles == role, present) for role in (HEAD, TAIL)]
+            return torch.cat([mean(states, mask) for mask in masks], 1)
+        features = torch.cat([POOLINGS[mode](states, present) for mode in self.pooling], 1)
+        return self.model.after_pooling(features) if hasattr(self.model, "after_pooling") else features
