@@ -1,4 +1,8 @@
-"""MoCo's published linear protocol: SGD at rate 30 on augmented views, with the backbone frozen."""
+"""MoCo's published linear protocols: SGD on augmented views, with the backbone frozen."""
+
+import logging
+import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,22 +16,47 @@ from moco.evaluation.features import blocks
 from moco.models.encoder import Encoder
 
 AUGMENT = {"augment.crop": 0.08, "augment.flip": 0.5, "augment.jitter": 0, "augment.grey": 0, "augment.blur": 0}
+log = logging.getLogger("moco")
+_AT_ONCE = 256  # images encoded
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    epochs: int
+    batch_size: int
+    peak: float
+    cosine: bool
+
+    def rate(self, epoch: int) -> float:
+        if self.cosine:
+            return self.peak * (1 + math.cos(math.pi * epoch / self.epochs)) / 2
+        return self.peak * 0.1 ** ((epoch >= 60) + (epoch >= 80))
+
+
+def protocol_for(method: str, backbone: nn.Module) -> Protocol:
+    if method != "moco_v3":
+        return Protocol("MoCo v1 and v2", 100, 256, 30, cosine=False)
+    return Protocol("MoCo v3", 90, 1024, 12 if hasattr(backbone, "patch_embed") else 0.4, cosine=True)
 
 
 def published_probe(
-    encoder: Encoder, source: Source, queries: Tensor, layer: str, device: torch.device, epochs: int = 100
+    encoder: Encoder, source: Source, queries: Tensor, layer: str, device: torch.device, method: str = "moco"
 ) -> np.ndarray:
     """`source` must have been opened with `AUGMENT`, and `encoder` be in evaluation mode."""
-    batches = Batches(source, Order([np.arange(source.size)], min(256, source.size), seed=0, epochs=epochs), device)
+    protocol = protocol_for(method, encoder.tower(0).backbone)
+    epochs, size = protocol.epochs, min(protocol.batch_size, source.size)
+    log.info("The linear probe of %s: %d epochs at batch %d and rate %g.", protocol.name, epochs, size, protocol.peak)
+    batches = Batches(source, Order([np.arange(source.size)], size, seed=0, epochs=epochs), device)
     linear, steps = nn.Linear(queries.shape[1], batches.class_count), batches.order.steps
     nn.init.normal_(linear.weight, std=0.01, generator=torch.Generator().manual_seed(0))
     nn.init.zeros_(linear.bias)
-    optimizer = torch.optim.SGD(linear.to(device).parameters(), lr=30, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [steps * 6 // 10, steps * 8 // 10])
-    for batch in batches.stream(range(steps), view_count=1):
+    optimizer = torch.optim.SGD(linear.to(device).parameters(), lr=protocol.peak, momentum=0.9)
+    for step, batch in enumerate(batches.stream(range(steps), view_count=1)):
+        optimizer.param_groups[0]["lr"] = protocol.rate(step * epochs // steps)
+        features = torch.cat([encoder.embed(part, layer=layer) for part in batch.views[0].split(_AT_ONCE)])
         optimizer.zero_grad()
-        F.cross_entropy(linear(encoder.embed(batch.views[0], layer=layer)), batch.tags.labels).backward()
+        F.cross_entropy(linear(features), batch.tags.labels).backward()
         optimizer.step()
-        schedule.step()
     with torch.no_grad():
         return torch.cat([linear(block).argmax(1).cpu() for _, block in blocks(queries, device)]).numpy()
