@@ -41,8 +41,9 @@ def model_file(name: str, file: str) -> Path | None:
     with loading(name):
         try:
             return Path(hf_hub_download(name, file))
-        except errors.LocalEntryNotFoundError:
-            if try_to_load_from_cache(name, file) is None:  # not even known to be absent
+        except errors.LocalEntryNotFoundError as error:
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)  # a mirror's bare 404
+            if status != 404 and try_to_load_from_cache(name, file) is None:  # not even known to be absent
                 log.warning("The hub cannot be reached, so %s is taken to have no %s.", name, file)
             return None
         except errors.EntryNotFoundError:

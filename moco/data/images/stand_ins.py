@@ -29,13 +29,16 @@ class StandIns:
         try:
             return action(self.paths[row])
         except BadImage as error:
-            if row not in self.replaceable:
+            if not self.replaceable:
                 raise
+            what = str(error).splitlines()[0]
+            if row not in self.replaceable:
+                raise BadImage(f"{what} It is held out, so no file may stand in for it. Restore it.") from error
             for path in self._neighbours(int(row)):
                 with suppress(BadImage):
                     result = action(path)
                     if row not in self.lost:
                         self.lost.add(row)
-                        log.warning("%s %s stands in for it.", str(error).splitlines()[0], path)
+                        log.warning("%s %s stands in for it.", what, path)
                     return result
-            raise BadImage(f"{str(error).splitlines()[0]} No file near it can stand in. Restore them.") from error
+            raise BadImage(f"{what} No file near it can stand in. Restore them.") from error

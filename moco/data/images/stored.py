@@ -78,9 +78,9 @@ class _Picture(Plain):
         image, self.file = self.image, file
         if image.format != "MPO" and getattr(image, "is_animated", False):  # an MPO is a photo with its previews
             raise ValueError("it is an animation; save each frame that you want as a file")
-        self.tile: Any = image.tile[0] if image.tile else None  # codec, box, offset, and how pixels are packed
-        png = image.format == "PNG" and ";16" in self.tile[3]
-        ppm = image.format == "PPM" and image.mode == "RGB" and self.tile[0] != "raw" and self.tile[3][-1] > 255
+        tiles: Any = image.tile  # each a codec, a box, an offset, and how pixels are packed
+        png = image.format == "PNG" and ";16" in tiles[0][3]
+        ppm = image.format == "PPM" and image.mode == "RGB" and tiles[0][0] != "raw" and tiles[0][3][-1] > 255
         self.deep = png or ppm or image.mode[0] in "IF"
 
     def _png(self) -> np.ndarray:
@@ -93,7 +93,8 @@ class _Picture(Plain):
         return _upright(bands, _orientation(self.image))
 
     def _ppm(self) -> np.ndarray:
-        (codec, _, start, (_, white)), (width, height) = self.tile, self.size
+        tiles: Any = self.image.tile
+        (codec, _, start, (_, white)), (width, height) = tiles[0], self.size
         self.file.seek(start)
         content = self.file.read()
         values = np.frombuffer(content, ">u2", 3 * width * height) if codec == "ppm" else np.array(content.split(), int)

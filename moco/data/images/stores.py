@@ -108,6 +108,7 @@ class Streamed(Images):
 
     def __init__(self, files: StandIns, augmenter: Augmenter, threads: int | None) -> None:
         self.files, self.augmenter, self.pool = files, augmenter, workers(threads)
+        self.paths = files.paths
 
     def _buffer(self, *leading: int) -> Tensor:
         size, pinned = self.augmenter.size, self.augmenter.device.type == "cuda"
