@@ -13,11 +13,12 @@ from safetensors.torch import load_file, save_file
 from moco import load_backbone
 from moco.cli import main
 from moco.config import recipes
+from moco.config.identity import differences
 from moco.data.text.tokens import Tokens
 from moco.models.text import TextBackbone
 from moco.trained import load_trained
 from tests.fixtures import recipe_words
-from tests.helpers import CPU, refused, run, trainer, words
+from tests.helpers import CPU, config, refused, run, trainer, words
 
 TEXTS = ["the big cat sees a small bird", "a dog"]
 DENSE = {"linear.weight": torch.linspace(-1, 1, 64).view(4, 16), "linear.bias": torch.ones(4)}
@@ -132,6 +133,11 @@ def test_the_users_pooling_wins_and_a_format_one_run_keeps_its_own(layers):
     assert load_trained(Path("run"), {}).encoder.tower(0).backbone.pooling == ["mean"]
     run(*layers, "model.weights=run out=warm")
     torch.testing.assert_close(embedded("warm"), expected)
+
+
+def test_the_pooling_that_format_one_wrote_by_default_is_no_other_experiment():
+    assert not differences(config("model.pooling=mean"), config())
+    assert differences(config("model.pooling=cls"), config())
 
 
 def test_prompts_and_unknown_modules_are_refused_at_the_start(layers, capsys):

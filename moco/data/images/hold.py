@@ -28,19 +28,21 @@ def _reads_whole(like: Spec | None, data: Data) -> bool:
     return like is None or "range" in like or data.range is not None
 
 
-def unreadable(paths: list[str], data: Data, like: Spec | None = None) -> set[str]:
+def unreadable(paths: list[str], data: Data, like: Spec | None = None, quiet: bool = False) -> set[str]:
     read = stored.read if _reads_whole(like, data) else partial(decode.decode, channels=3)
 
     def fails(path: str) -> bool:
         try:
             read(path, shortest=1)
         except stored.BadImage as error:
-            log.warning("Skipped: %s", str(error).splitlines()[0])
+            if not quiet:
+                log.warning("Skipped: %s", str(error).splitlines()[0])
             return True
         return False
 
     bad = {path for path, failed in zip(paths, each_file(fails, paths, data)) if failed}
-    log.warning("data.bad_files=skip left out %d of %d files.", len(bad), len(paths))
+    if not quiet:
+        log.warning("data.bad_files=skip left out %d of %d files.", len(bad), len(paths))
     return bad
 
 
