@@ -23,6 +23,7 @@ from moco.distributed.job import Job
 from moco.errors import MocoError
 from moco.evaluation.continual import ContinualEvaluator
 from moco.evaluation.evaluator import Evaluator
+from moco.inherited import with_pooling, with_preprocessing
 from moco.methods.bank import Bank
 from moco.methods.clip import Clip
 from moco.methods.descriptions import Descriptions
@@ -31,15 +32,15 @@ from moco.methods.moco import MoCo
 from moco.methods.moco_v3 import MoCoV3
 from moco.methods.pairs import Pairs
 from moco.methods.two_views import TwoViews
-from moco.models.backbones import Spec, create_backbone, feature_width
+from moco.models.backbones import Spec, feature_width
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
 from moco.parts import Parts
+from moco.start import start_backbone
 from moco.training.compiled import Compiled
 from moco.training.loop import Trainer
 from moco.training.optimizer import Optimizer
 from moco.training.schedule import learning_rate
 from moco.training.step import Learner
-from moco.weights import load_exactly, read_backbone, stock_model
 
 log = logging.getLogger("moco")
 _REPAYS_COMPILING = 1e10  # input values still to come on one rank: 65 epochs of CIFAR, or 66,000 views of 224 pixels
@@ -72,19 +73,15 @@ def with_precision(config: Config, device: torch.device) -> Config:
 def build_source(config: Config, device: torch.device, like: Spec | None = None) -> Source:
     """`like` is a trained encoder's description of its first input, which other data must then follow."""
     module, name = SOURCES[config.data.name].split(":")
-    return open_source(getattr(import_module(f"moco.data.{module}"), name), config, device, like)
-
-
-def backbone_name(config: Config, inputs: list[Spec], side: int) -> str:
-    return config.model.text_backbone if side and inputs[side]["kind"] == "text" else config.model.backbone
+    opener = getattr(import_module(f"moco.data.{module}"), name)
+    source = open_source(opener, with_preprocessing(config, like), device, like)
+    source.inputs = with_pooling(config, source.inputs, like)
+    return source
 
 
 def _tower(config: Config, inputs: list[Spec], side: int, initialise: bool) -> tuple[Tower, int]:
     model, spec = config.model, inputs[side]
-    pretrained = initialise and (model.pretrained or (side > 0 and spec["kind"] == "text"))
-    backbone = create_backbone(backbone_name(config, inputs, side), spec, pretrained, model.small_stem, model.pooling)
-    if initialise and model.weights and side == 0:
-        load_exactly(stock_model(backbone), read_backbone(Path(model.weights)), Path(model.weights))
+    backbone = start_backbone(config, inputs, side, initialise)
     if model.freeze_patches and side == 0:
         if not hasattr(backbone, "patch_embed"):
             raise MocoError(f"model.freeze_patches needs a ViT, which {model.backbone} is not.")

@@ -8,12 +8,11 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import numpy as np
 
-from moco.build import backbone_name
 from moco.config.parse import Settings
 from moco.data import recordings
 from moco.data.format_one import as_trained
 from moco.data.images import decode
-from moco.data.images.folder import hold_images, unreadable
+from moco.data.images.hold import hold_images, unreadable
 from moco.data.listing import find_files
 from moco.data.source import Items
 from moco.data.tables import read_table
@@ -25,6 +24,7 @@ from moco.device import tune_process, upload
 from moco.errors import MocoError
 from moco.evaluation.features import encode_items
 from moco.files import atomic, require_new
+from moco.start import backbone_name
 from moco.trained import Trained, load_trained
 
 log = logging.getLogger("moco")
@@ -39,7 +39,7 @@ def _files(trained: Trained, path: Path, suffixes: tuple[str, ...]) -> tuple[lis
 def _images(trained: Trained, path: Path) -> Named:
     paths, base = _files(trained, path, decode.SUFFIXES)
     if trained.config.data.bad_files == "skip":
-        paths = sorted(set(paths) - unreadable(paths, trained.config.data))
+        paths = sorted(set(paths) - unreadable(paths, trained.config.data, trained.inputs[0]))
     images, _ = hold_images(paths, trained.config, trained.device, trained.inputs[0])
     return Items(len(paths), images.plain), [str(Path(name).relative_to(base)) for name in paths]
 

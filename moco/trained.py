@@ -16,7 +16,6 @@ from moco.config.schema import Config
 from moco.data.images.stores import for_photographs, image_spec
 from moco.device import choose_device
 from moco.errors import MocoError
-from moco.formats import check_format
 from moco.models.backbones import Spec
 from moco.models.encoder import Encoder
 from moco.start import require_as_trained

@@ -9,7 +9,7 @@ LAYERS = [
     "errors files formats signals private device kernels pretrained",
     "config distributed",
     "losses models memory data",
-    "migrations checkpoint weights tracking",
+    "migrations checkpoint weights inherited start tracking",
     "methods evaluation",
     "training",
     "parts build run trained evaluate export embed sweep report",

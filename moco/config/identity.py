@@ -44,4 +44,8 @@ def differences(saved: Config, wanted: Config) -> list[str]:
     before, now = experiment(saved), experiment(wanted)
     if wanted.train.precision == "auto":
         now["train.precision"] = saved.train.precision
+    if (saved.model.pooling, wanted.model.pooling) == ("mean", "auto"):  # format 1 wrote its default as mean
+        now["model.pooling"] = "mean"
+    if wanted.data.bad_files == "skip":  # the way on, once a file is lost
+        before["data.bad_files"] = "skip"
     return [f"{key} ({before[key]} there, {now[key]} here)" for key in now if before[key] != now[key]]

@@ -30,6 +30,8 @@ def _data_conflicts(config: Config) -> Iterator[str]:
         yield f"data.name={data.name} needs data.root, the path of your data."
     if (data.mean is None) != (data.std is None):
         yield "Set data.mean and data.std together."
+    if data.range is not None and not (len(data.range) == 2 and data.range[0] < data.range[1]):
+        yield "data.range is black and then white, such as 0,4095."
     for metric in config.eval.metrics:
         if metric not in metrics_for(config):
             yield f"eval.metrics: {data.name} data has no {metric}. Choose from {', '.join(metrics_for(config))}."
@@ -108,7 +110,7 @@ def check_launch(config: Config, processes: int) -> None:
     if config.data.root and not Path(config.data.root).exists():
         raise MocoError(f"data.root: {config.data.root} does not exist.")
     if config.eval.probe == "imagenet":
-        raise MocoError("eval.probe=imagenet trains for 100 epochs. Pass it to `moco eval` after the run.")
+        raise MocoError("eval.probe=imagenet trains for up to 100 epochs. Pass it to `moco eval` after the run.")
     batch, unit = config.train.batch_size, config.model.bn_group or 1
     share = unit * processes
     if batch % share:

@@ -51,11 +51,21 @@ class Data(Section):
     bad_files: Literal["stop", "skip"] = "stop"
     """`skip` decodes every image at the start, and names and leaves out those that fail."""
     mean: list[float] | None = None
-    """Mean of each channel, on a 0 to 1 scale. Unset: the data set's, or ImageNet's for a folder."""
+    """Mean of each channel, on a 0 to 1 scale. Unset: the starting weights', or the data set's, or ImageNet's."""
     std: list[Positive] | None = None
     """Standard deviation of each channel."""
+    range: list[float] | None = None
+    """Black and white in images of more than 8 bits. Unset: the extremes of the training images."""
+    centre_crop: Annotated[float, Field(ge=0.1, le=1)] | None = None
+    """Share of the short side that is evaluated. Unset: the starting weights', or 0.875 above 96 pixels, or 1."""
+    squash: bool | None = None
+    """Evaluate that share of both sides, made square. Unset: as the starting weights ask, or else no."""
+    interpolation: Literal["bilinear", "bicubic"] | None = None
+    """How images are resized. Unset: the starting weights', or bilinear."""
     max_tokens: Annotated[int, Field(ge=8, le=8192)] = 64
     """Longer texts are cut to this many tokens."""
+    prompted: bool = False
+    """The texts already hold the prompts that a sentence-transformers model asks for."""
     min_score: float | None = None
     """Train only on sentence pairs or ratings that score at least this."""
     prompt: str = "{}"
@@ -144,7 +154,7 @@ class Augment(Section):
 
 class Model(Section):
     backbone: str = "convnet16"
-    """`convnet16` or a timm name for images; a Hugging Face name or folder for text; `convnet1d`; `embedding`."""
+    """Images: `convnet16`, `moco_v3_vit_*` or a timm name. Text: a Hugging Face name. `convnet1d`. `embedding`."""
     text_backbone: str = "distilbert/distilbert-base-uncased"
     """The text tower beside an image backbone. Always starts from its published weights."""
     pretrained: bool = False
@@ -155,8 +165,10 @@ class Model(Section):
     """Give a ResNet a 3×3 stride-1 first convolution and no max-pool."""
     freeze_patches: bool = False
     """Do not train a ViT's patch embedding (MoCo v3)."""
-    pooling: Literal["mean", "cls"] = "mean"
-    """How a sentence's tokens become one feature. Relations use their two entities."""
+    zero_gains: bool = True
+    """From scratch, start the last BatchNorm gain of each residual block at 0, as timm does. `false`: at 1."""
+    pooling: Literal["auto", "mean", "cls"] = "auto"
+    """How tokens become one feature. `auto`: as the weights say, or else `mean`. Relations use their entities."""
     dim: Annotated[int, Field(ge=1, le=65536)] = 128
     """Width of the projection."""
     head: Literal["none", "linear", "mlp"] = "mlp"
@@ -302,7 +314,7 @@ class Eval(Section):
     gallery: Count | None = None
     """Fit kNN, probes and prototypes on this many training samples, a fixed draw."""
     probe: Literal["auto", "imagenet"] = "auto"
-    """The linear probe: one that needs no tuning, or the published protocol (run by `moco eval` only)."""
+    """The linear probe: one that needs no tuning, or MoCo's for the run's method (run by `moco eval` only)."""
 
 
 class Wandb(Section):

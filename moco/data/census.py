@@ -65,6 +65,7 @@ class Census:
     held_out: np.ndarray  # the scored rows, and those of the other held-out split
     split: str  # of the scored rows
     drawn: bool  # whether they were drawn from the data, and not named by it
+    skipped: Sequence[int] = ()  # rows that could not be read
 
     @property
     def trained_keys(self) -> np.ndarray:

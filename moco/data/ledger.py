@@ -30,6 +30,7 @@ class Ledger:
     inventory: Inventory
     trained: np.ndarray  # keys of content
     stamp: str | None  # as in the description of the run's first input
+    skipped: list[int]  # rows that could not be read at the start
 
 
 def data_fingerprint(source: Source) -> str:
@@ -63,7 +64,8 @@ def write_ledger(folder: Path, source: Source) -> None:
     read, trained = source.census.inventory, source.census.trained_keys
     if (earlier := read_ledger(folder)) and earlier.stamp == source.inputs[0].get(STAMP):  # files may be replaced
         trained = np.concatenate([trained, earlier.trained[~among(earlier.trained, trained)]])
-    about = json.dumps({"files": list(read.files), "unit": read.unit, "stamp": source.inputs[0].get(STAMP)})
+    stamp, skipped = source.inputs[0].get(STAMP), list(source.census.skipped)
+    about = json.dumps({"files": list(read.files), "unit": read.unit, "stamp": stamp, "skipped": skipped})
     text, places = np.frombuffer(about.encode(), np.uint8), np.array([read.file, read.number], dtype=np.int32)
     with atomic(folder / LEDGER) as out:
         np.savez(out, about=text, places=places, digests=read.digests, trained=trained)
@@ -78,7 +80,7 @@ def read_ledger(folder: Path) -> Ledger | None:
             about = json.loads(saved["about"].tobytes())
             file, number = saved["places"]
             read = Inventory(about["files"], file, number, about["unit"], saved["digests"])
-            return Ledger(read, saved["trained"], about["stamp"])
+            return Ledger(read, saved["trained"], about["stamp"], about["skipped"])
     except (ValueError, KeyError, EOFError, TypeError, BadZipFile) as error:
         raise MocoError(f"{path} is damaged, or is no run's record of its data. Restore it or move it.") from error
 

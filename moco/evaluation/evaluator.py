@@ -75,7 +75,8 @@ class Evaluator:
             "prototype": lambda poll: classifiers.nearest_prototype(train, known, held, device, poll),
         }
         if settings.probe == "imagenet":
-            predictors["linear"] = lambda _: published_probe(encoder, self.source, held, settings.layer, device)
+            method = self.config.method.name
+            predictors["linear"] = lambda _: published_probe(encoder, self.source, held, settings.layer, device, method)
         wanted = [name for name in settings.metrics if name in predictors]
         held = encode(task.held_out)
         train = encode(gallery) if wanted else held

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Iterator
 
 import torch
+from moco.data.batches import Batch, Batches
 
 from moco import info_nce
 from moco.build import build_source, build_trainer, with_precision
 from moco.config import recipes
 from moco.config.parse import from_words
 from moco.config.schema import Config
-from moco.data.batches import Batch, Batches
 from moco.data.order import Order
 from moco.device import tune_process
 from moco.distributed.job import Job

@@ -1,6 +1,7 @@
 """A user's own image folder."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import torch
 
 from moco.config.schema import Config
 from moco.data.census import SPLITS, Contents
-from moco.data.content import file_keys, glance_keys, numbered
+from moco.data.content import numbered
 from moco.data.format_one import splits_by_content
 from moco.data.holdout import Samples, divide
 from moco.data.images import decode
-from moco.data.images.hold import Moments, hold_images, unreadable
+from moco.data.images.hold import Moments, hold_images
+from moco.data.images.lost import usable_files
 from moco.data.images.source import ImageSource
 from moco.data.images.stores import IMAGENET
 from moco.data.listing import list_folder
@@ -24,19 +26,16 @@ def open_folder(
     config: Config, device: torch.device, like: dict[str, Any] | None = None, moments: Moments = IMAGENET
 ) -> Source:
     data, by_content = config.data, splits_by_content(like)
-    listing = list_folder(data, decode.SUFFIXES)
-    declared, glances = listing.declared, glance_keys(listing.paths)
-    if data.bad_files == "skip":
-        bad = unreadable([listing.paths[row] for row in listing.needed], data)
-        declared = np.where([path in bad for path in listing.paths], -1, declared)
-        if lost := set(listing.declared.tolist()) - set(declared.tolist()):
-            raise MocoError(f"data.root: none of the {SPLITS[min(lost)]} images in {data.root} can be read.")
-    contents = Contents.single(file_keys(listing.paths, glances), listing.paths)
-    samples = Samples(listing.inventory(glances), contents, declared, listing.labels)
+    files = usable_files(list_folder(data, decode.SUFFIXES), config, like)
+    listing, contents = files.listing, Contents.single(files.keys, files.listing.paths)
+    declared = np.where([path in files.skipped for path in listing.paths], -1, listing.declared)
+    if lost := set(listing.declared.tolist()) - set(declared.tolist()):
+        raise MocoError(f"data.root: none of the {SPLITS[min(lost)]} images in {data.root} can be read.")
+    samples = Samples(files.inventory, contents, declared, listing.labels)
     census = divide(samples, data, by_content, draw_validation=listing.labels is not None)
     count, used = len(census.train), np.concatenate([census.train, census.scored])
     paths = [listing.paths[row] for row in used]
-    images, spec = hold_images(paths, config, device, like, moments)
+    images, spec = hold_images(paths, config, device, like, moments, range(count))
     source = ImageSource(
         images,
         spec,
@@ -46,5 +45,6 @@ def open_folder(
         listing.classes,
         fingerprint([path[len(data.root or "") :].lstrip(os.sep) for path in paths[:count]]),
     )
-    source.census, source.content = census, numbered(contents.keys[census.train]) if by_content else None
+    source.census = replace(census, skipped=np.flatnonzero(declared < 0).tolist())
+    source.content = numbered(contents.keys[census.train]) if by_content else None
     return source

@@ -57,7 +57,8 @@ class Captions(Source):
             _, first, copy_of = np.unique(keys["image"][used], return_index=True, return_inverse=True)
             file_of[used] = file_of[used][first][copy_of]
         needed, rows = np.unique(file_of[used], return_inverse=True)
-        self._images, spec = hold_images(files[needed].tolist(), config, device, like)
+        training = np.unique(rows[: len(train)]).tolist()
+        self._images, spec = hold_images(files[needed].tolist(), config, device, like, training=training)
         self._rows, self._captions = rows[: len(train)], tokens(train.texts("caption"))
         self.size, self.inputs = len(train), [spec, text_spec(config.data.max_tokens)]
         self.fingerprint = fingerprint([(record["image"], record["caption"]) for record in train])
