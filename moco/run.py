@@ -51,7 +51,7 @@ def train(config: Config) -> Row:
         trainer = build_trainer(resolved, device, job, saved)
         tracking, saved = saved["tracking"] if saved else {}, None
         _announce(resolved, trainer, folder)
-        with ledger.noting_unreadable(folder.path, trainer.learner.batches.source):
+        with ledger.noting_unreadable(folder.path, trainer.learner.planner.source):
             summary = _lead(resolved, trainer, folder, tracking) if job.leads else _follow(trainer)
         job.largest(0)  # nobody leaves before rank 0 has written everything
         return summary

@@ -1,10 +1,12 @@
 import math
+import time
 
 import pytest
 import torch
 
 from tests.helpers import CPU
 from tests.losses.test_infonce import textbook
+from tools import check_gpu
 from tools.benchmarks import baselines, ours
 from tools.benchmarks.race import Lap
 
@@ -26,3 +28,14 @@ def test_both_sides_take_a_step_on_the_same_batch(monkeypatch):
     for step, samples in (ours.training(words, CPU), baselines.training(words, 0, CPU)):
         step()
         assert samples == 256
+
+
+def test_a_step_uploads_its_plan_once():
+    assert ours.counts(["refresh.policy=transport"])[1] == 1
+
+
+def test_the_gpu_check_cuts_off_a_part_and_keeps_its_output():
+    script = "print('begun', flush=True); import time; time.sleep(60)"
+    status, output = check_gpu.part(["-c", script], time.monotonic() + check_gpu._GRACE + 2)
+    assert status.startswith("cut off") and output == "begun\n"
+    assert check_gpu.part(["-c", "1 / 0"], time.monotonic() + 60)[0].startswith("FAILED")

@@ -16,16 +16,17 @@ from tools.benchmarks import baselines
 from tools.benchmarks.cases import CASES
 from tools.benchmarks.race import Pace
 
-DEFAULT_CASES = {"cpu": [name for name in CASES if name != "accuracy"], "cuda": ["loss", "resnet", "accuracy"]}
+DEFAULT_CASES = {"cpu": [name for name in CASES if name != "gpu"], "cuda": ["gpu", "loss"]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(CASES)}. Default: those with targets on this device")
+    parser.add_argument("cases", nargs="*", help=f"of: {', '.join(CASES)}. Default: those for this device")
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
-    parser.add_argument("--root", help="data.root for step and refresh (Fashion-MNIST), or for accuracy (CIFAR-10)")
+    parser.add_argument("--root", help="data.root of Fashion-MNIST, for step and refresh")
+    parser.add_argument("--batch", type=int, help="another batch size, for a machine with little memory")
     options = parser.parse_args()
     if set(options.cases) - set(CASES) or options.rounds < 1:
         parser.error(f"choose cases from {', '.join(CASES)}, and at least one round")
@@ -33,9 +34,12 @@ def main() -> None:
     print(f"{device_name(pace.device)}, {cpu_count()} cores, torch {torch.__version__}.", end=" ")
     print("Beside lightly." if baselines.HAS_LIGHTLY else "lightly is not installed, so a textbook loop stands in.")
     print(f"Ratios are the median (and range) of {pace.rounds} alternating rounds.\n\n| Work | Result |\n| --- | --- |")
+    extra = [
+        f"{key}={value}" for key, value in (("data.root", options.root), ("train.batch_size", options.batch)) if value
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.cases or DEFAULT_CASES[pace.device.type]:
-            for work, result in CASES[name](pace, Path(scratch), [f"data.root={options.root}"] * bool(options.root)):
+            for work, result in CASES[name](pace, Path(scratch), extra):
                 print(f"| {work} | {result} |", flush=True)
 
 

@@ -71,7 +71,7 @@ def _method_conflicts(config: Config) -> Iterator[str]:
     if method.name == "cpl" and method.similarity == "dot":
         yield "method.name=cpl is defined on cosines. Set method.similarity=cosine."
     if config.data.name in TWO_TOWERS and (method.symmetric or bank or method.name in ("simclr", "moco_v3")):
-        yield f"{config.data.name} data has two towers: use pairs, clip, or moco with an asymmetric fifo queue."
+        yield f"{config.data.name} data has two towers: use method.name=pairs or clip."
 
 
 def _memory_conflicts(config: Config) -> Iterator[str]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from moco.data.draws import Stream, hashed, permutation
+from moco.data.inputs import uploaded
 from moco.data.order import Order
 from moco.data.source import Source
-from moco.device import upload
 from moco.distributed.collectives import exchange, my_share
 
 _BLOCK = 16  # steps: NumPy's cost is by the call
@@ -119,8 +119,8 @@ class Planner:
     def first_views(self, steps: range) -> Iterator[tuple[Plan, Tensor]]:
         """This rank's share of view 0, made outside any training step."""
         for plan in self.plans(steps, views=(0,)):
-            draws = {name: upload(array, self.device) for name, array in plan.feeds[0]["draws"].items()}
-            yield plan, self.source.make(plan.feeds[0].get("fetched"), draws, 0)
+            feed = plan.feeds[0]
+            yield plan, self.source.make(feed.get("fetched"), uploaded(feed["draws"], self.device), 0)
 
     def remake(self, origins: np.ndarray, size: int, shuffled: bool) -> tuple[Tensor, np.ndarray]:
         """The inputs and seeds that made these groups of `size`, given as rows (view, step, group) sorted by view."""

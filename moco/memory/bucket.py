@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,34 +18,44 @@ _MAP_ROWS = 4096
 NEVER = 2**62  # the step of encoding of a row that holds no key
 
 
+class Columns(NamedTuple):
+    ids: np.ndarray
+    labels: np.ndarray
+    steps: np.ndarray  # the step whose batch made the view
+    views: np.ndarray
+    groups: np.ndarray  # which group of that step's view
+    positions: np.ndarray  # the place in that group
+    encoded: np.ndarray  # the step of the last encoding
+
+
 @dataclass(frozen=True)
 class Entries:
-    """What is known about some stored features. Each property is an int64 tensor on the CPU."""
+    """What is known about some stored features. Each of `columns` is also a property: an int64 tensor on the CPU."""
 
-    table: Tensor  # (N, 7)
+    table: np.ndarray  # (N, 7)
 
-    ids = property(lambda self: self.table[:, _ID])
-    labels = property(lambda self: self.table[:, _LABEL])
-    steps = property(lambda self: self.table[:, _STEP], doc="The step whose batch made the view.")
-    views = property(lambda self: self.table[:, _VIEW])
-    groups = property(lambda self: self.table[:, _GROUP], doc="Which group of that step's view.")
-    positions = property(lambda self: self.table[:, _POSITION], doc="The place in that group.")
-    encoded = property(lambda self: self.table[:, _ENCODED], doc="The step of the last encoding.")
+    ids, labels, steps, views, groups, positions, encoded = (
+        property(lambda self, column=column: torch.from_numpy(self.table[:, column]))  # type: ignore[misc]
+        for column in range(7)
+    )
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(*self.table.T)
 
     def __len__(self) -> int:
         return len(self.table)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Entries":
-        return Entries(self.table[rows if isinstance(rows, slice) else torch.from_numpy(rows)])
+        return Entries(self.table[rows])
 
     def tags(self) -> np.ndarray:
         """(3, N): the part that a bucket keeps on its device too."""
-        return self.table.numpy().T[[_ID, _LABEL, _ENCODED]]
+        return self.table.T[[_ID, _LABEL, _ENCODED]]
 
     def cohorts(self) -> np.ndarray:
         """One number for each entry, equal for those that were encoded together."""
-        table = self.table.numpy()
-        return (table[:, _STEP] << 28) + (table[:, _VIEW] << 20) + table[:, _GROUP]
+        return (self.table[:, _STEP] << 28) + (self.table[:, _VIEW] << 20) + self.table[:, _GROUP]
 
 
 Encode = Callable[[Entries], Tensor]  # gives (N, D): these entries as the present encoder sees them
@@ -69,7 +79,7 @@ class FeatureBucket(Queue):
             raise ValueError("address must be 'fifo' or 'id', and 'id' takes neither waiting nor a random start.")
         self.address, self.group_size, self.normalised = address, group_size, normalised
         self.tags = self.tags.repeat(3, 1)
-        self._table = torch.full((7, len(self.features)), -1, device="cpu").T  # a column is read far more than a row
+        self._table = np.full((7, len(self.features)), -1).T  # a column is read far more than a row
         self.clear()
 
     @property
@@ -90,7 +100,7 @@ class FeatureBucket(Queue):
         """Steps since each of `negatives` was encoded, on the CPU. Random starting vectors have age 0."""
         ages = step - self._table[self.active, _ENCODED]
         ages[self.counted.stop - self.waiting :] = 0
-        return ages
+        return torch.from_numpy(ages)
 
     def add(  # type: ignore[override]
         self, keys: Tensor, ids: Any, step: int, *, labels: Any = None, view: int = 0, encoded: int | None = None
@@ -108,12 +118,12 @@ class FeatureBucket(Queue):
         table[:, _ID], table[:, _LABEL] = ids, -1 if labels is None else labels
         table[:, _STEP], table[:, _VIEW], table[:, _ENCODED] = step, view, step if encoded is None else encoded
         table[:, _GROUP], table[:, _POSITION] = np.divmod(np.arange(len(ids)), self.group_size)
-        return Entries(torch.from_numpy(table))
+        return Entries(table)
 
     def place_entries(self, entries: Entries) -> Placement:
         if self.address == "fifo":
             return self.place(len(entries))
-        ids = entries.ids.tolist()
+        ids = entries.columns.ids.tolist()
         last = {sample: row for row, sample in enumerate(ids)}
         new = {sample: slot for slot, sample in enumerate((s for s in last if s not in self._slot_of), self.added)}
         if self.added + len(new) > self.size:
@@ -124,12 +134,12 @@ class FeatureBucket(Queue):
 
     def note(self, entries: Entries, placement: Placement) -> None:
         """The host's half of `add`, once the keys are written."""
-        table = self._table.numpy()
+        table = self._table
         if "moved" in placement:
             table[placement["moved"][1]] = table[placement["moved"][0]]
-        table[placement["slots"]] = entries.table.numpy()[placement.get("rows", slice(None))]
+        table[placement["slots"]] = entries.table[placement.get("rows", slice(None))]
         if self.address == "id":
-            self._slot_of.update(zip(entries.ids.tolist(), placement["slots"].tolist()))
+            self._slot_of.update(zip(entries.columns.ids.tolist(), placement["slots"].tolist()))
         self.added = len(self._slot_of) if self.address == "id" else self.added + len(entries)
 
     def slots(self, ids: Any) -> np.ndarray:
@@ -177,7 +187,7 @@ class FeatureBucket(Queue):
         self.tags[2].index_copy_(0, slots, torch.zeros_like(slots) + step)
 
     def note_refresh(self, slots: np.ndarray, step: int) -> None:
-        self._table.numpy()[slots, _ENCODED] = step
+        self._table[slots, _ENCODED] = step
 
     def transform(self, matrix: Tensor, offset: Tensor, real: Tensor | None = None) -> None:
         """Replace each real feature x by x @ matrix + offset. Ages stay.
@@ -194,16 +204,16 @@ class FeatureBucket(Queue):
             rows.copy_(moved if real is None else torch.where(real[start : start + each], moved, rows))
 
     def _state(self) -> dict[str, Tensor]:
-        return super()._state() | {"table": self._table}
+        return super()._state() | {"table": torch.from_numpy(self._table)}
 
     def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
         super()._load_from_state_dict(*arguments)
         if self.address == "id":
-            self._slot_of = {sample: slot for slot, sample in enumerate(self.entries.ids.tolist())}
+            self._slot_of = {sample: slot for slot, sample in enumerate(self.entries.columns.ids.tolist())}
 
 
 def tags_from(table: Tensor, written: int) -> Tensor:
     """A bucket's `tags`, from its history."""
-    tags = torch.from_numpy(Entries(table).tags())
+    tags = torch.from_numpy(Entries(table.numpy()).tags())
     tags[:2, written:], tags[2, written:] = -1, NEVER
     return tags

@@ -37,8 +37,8 @@ def measure_age(bucket: FeatureBucket, step: int, histogram: bool = True) -> dic
     entries = bucket.entries[bucket.counted]
     if not len(entries):
         return {}
-    ages = step - entries.encoded.numpy()
-    entered = np.maximum(entries.steps.numpy(), -1)  # a bank's first pass has steps below 0
+    ages = step - entries.columns.encoded
+    entered = np.maximum(entries.columns.steps, -1)  # a bank's first pass has steps below 0
     found = {"age": float(ages.mean()), "age_max": float(ages.max()), "residence": float(step - entered.mean())}
     if histogram:
         counts = np.bincount(ages.clip(min=0))
@@ -74,14 +74,14 @@ def measure_drift(bucket: FeatureBucket, present: Present, groups: int = 8) -> d
         return {}
     survey = np.linspace(0, len(entries) - 1, min(len(entries), max(_SURVEYED, groups))).astype(np.int64)
     cohorts = entries.cohorts()
-    survey = survey[np.lexsort((cohorts[survey], entries.encoded.numpy()[survey]))]
+    survey = survey[np.lexsort((cohorts[survey], entries.columns.encoded[survey]))]
     picked = survey[((np.arange(groups) + 0.5) * len(survey) / groups).astype(np.int64)]
     rows = np.flatnonzero(np.isin(cohorts, cohorts[picked]))
 
     stored = bucket.features[upload(counted.start + rows, bucket.device)]
     fresh = bucket.encode(entries[rows], present.encode)
     drift = ((unit(stored) - unit(fresh)).square().sum(1) / 2).cpu().numpy()  # 1 − cosine, exact near 0
-    bins = _octaves(present.step - entries.encoded.numpy()[rows])
+    bins = _octaves(present.step - entries.columns.encoded[rows])
     return {
         "drift": float(drift.mean()),
         "stored_spread": float(spread(fresh)),

@@ -27,10 +27,10 @@ class Replay:
 
     def _groups(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
         """The entries' groups, sorted by view, and each entry's row among all their members."""
-        views = entries.views.numpy()
+        views = entries.columns.views
         _, member, group = np.unique(entries.cohorts() + (views << 60), return_index=True, return_inverse=True)
-        origins = np.stack([views, entries.steps.numpy(), entries.groups.numpy()], 1)[member]
-        return origins, group * self.encoder.group_size + entries.positions.numpy()
+        origins = np.stack([views, entries.columns.steps, entries.columns.groups], 1)[member]
+        return origins, group * self.encoder.group_size + entries.columns.positions
 
     def _share(self, origins: np.ndarray) -> tuple[Tensor, np.ndarray, int]:
         """This rank's inputs, seeds and view. The last group is repeated until all ranks have as many."""

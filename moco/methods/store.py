@@ -23,6 +23,8 @@ from moco.methods.method import Cover
 from moco.methods.negatives import Negatives
 from moco.methods.refresher import Refresher
 
+_EARLY = {factor << power for factor in (2, 3) for power in range(30)}  # 2, 3, 4, 6, 8, 12, …
+
 
 class Store(Negatives):
     """Each step is offered `sample` of the entries, with logits that shrink by `decay` for each step of age.
@@ -62,7 +64,7 @@ class Store(Negatives):
     def plan(self, plan: Plan) -> dict[str, Any]:
         bucket, orders = self.bucket, sorted(plan.shuffles.items()) or [(0, np.arange(len(plan.ids)))]
         parts = [bucket.describe(plan.ids[order], plan.labels[order], plan.step, view) for view, order in orders]
-        entries = Entries(torch.from_numpy(np.concatenate([part.table.numpy() for part in parts])))
+        entries = Entries(np.concatenate([part.table for part in parts]))
         self._arriving = entries, bucket.place_entries(entries)
         width = self.sample or bucket.size
         count = min(len(bucket), width)
@@ -133,7 +135,9 @@ class Store(Negatives):
         return metrics
 
     def measures(self, step: int) -> bool:
-        return self.every > 0 and (step + 1) % self.every == 0
+        """Also more often before the first period ends: the encoder never moves faster than then."""
+        done = step + 1
+        return self.every > 0 and (done % self.every == 0 or (done < self.every and done in _EARLY))
 
     def obstacle(self) -> str | None:
         return self.refresher.obstacle()

@@ -8,6 +8,7 @@ SPREAD = 0.01
 ADVICE = "Try a lower train.lr or a higher method.momentum."
 ALARM = "Features have collapsed"
 _ROWS = 3
+_FROM_STEP = 10  # an untrained encoder's features may lie close together, and early rows are dense
 
 
 class Watch:
@@ -16,7 +17,7 @@ class Watch:
 
     def alarms(self, row: Row) -> bool:
         """True for the row that makes a stretch of low spread long enough."""
-        self._low = self._low + 1 if row.get("spread", 1) < SPREAD else 0
+        self._low = self._low + 1 if row.get("spread", 1) < SPREAD and row["step"] >= _FROM_STEP else 0
         return self._low == _ROWS
 
 

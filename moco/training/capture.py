@@ -15,11 +15,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from moco.data.inputs import Inputs, describe
 from moco.distributed.job import Job
 from moco.errors import MocoError
 from moco.kernels import first_line
 from moco.training.graphs import CudaGraphs
-from moco.training.inputs import Inputs, describe
 
 log = logging.getLogger("moco")
 _REHEARSED, _RECORDED, _COMPARED = 2, 3, 4

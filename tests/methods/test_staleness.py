@@ -46,7 +46,7 @@ def test_a_refresh_touches_no_statistic_random_stream_id_or_eviction_order(polic
     bucket, keys = method.store.bucket, torch.randn(32, 128)
 
     def untouchable():
-        origins = bucket.entries.table[:, :-1]
+        origins = bucket.entries.table[:, :-1].tolist()
         return deepcopy([dict(method.named_buffers()), torch.get_rng_state(), bucket.ids, origins, bucket.added])
 
     before, features = untouchable(), bucket.features.clone()

@@ -15,9 +15,10 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from moco.build import build_source
-from moco.device import DTYPES, dot_rows, tune_process
+from moco.device import DTYPES, tune_process
 from moco.models.backbones import image_backbone
 from moco.models.encoder import mlp
+from moco.private import dot_rows
 from tools.benchmarks.ours import loss_problem, settings
 from tools.benchmarks.race import Work
 
@@ -29,12 +30,13 @@ class TextbookLoss(nn.Module):
     def __init__(self, count: int) -> None:
         super().__init__()
         self.queue = nn.Buffer(F.normalize(torch.randn(count, 128)))
-        self.slots = itertools.cycle(range(0, count, 256))
+        self.start = 0
 
     def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
         queries, keys = F.normalize(queries), F.normalize(keys)
         logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ self.queue.clone().T], 1) / 0.2
-        self.queue[next(self.slots) :][: len(keys)] = keys
+        self.queue[self.start :][: len(keys)] = keys
+        self.start = (self.start + len(keys)) % len(self.queue)
         return F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
 
 
@@ -59,27 +61,34 @@ class TwoViews(Dataset[list[Tensor]]):
         return len(self.pixels)
 
     def __getitem__(self, index: int) -> list[Tensor]:
-        image = Image.fromarray(self.pixels[index, 0])
+        image = Image.fromarray(self.pixels[index].transpose(1, 2, 0).squeeze())
         return [self.transform(image), self.transform(image)]
 
 
 def training(words: list[str], workers: int, device: torch.device) -> Work:
-    """The `fashion` recipe's encoder, views and batch."""
+    """The encoder, views and batch of `fashion` or `cifar10`."""
     config = settings(words, device)
     source: Any = build_source(config, torch.device("cpu"))
     spec, augment = source.inputs[0], config.augment
+    batch, jitter = (
+        config.train.batch_size,
+        transforms.ColorJitter(augment.brightness, augment.contrast, augment.saturation, augment.hue),
+    )
     transform = transforms.Compose(
         [
             transforms.RandomResizedCrop(spec["size"], (augment.crop, 1)),
             transforms.RandomHorizontalFlip(augment.flip),
-            transforms.ColorJitter(augment.brightness, augment.contrast),
+            jitter if augment.jitter == 1 else transforms.RandomApply([jitter], augment.jitter),
+            *[transforms.RandomGrayscale(augment.grey)] * bool(augment.grey),
             transforms.ToTensor(),
             transforms.Normalize(spec["mean"], spec["std"]),
         ]
     )
     dataset = TwoViews(source.images.pixels[: source.size], transform)
     forked = {"multiprocessing_context": "fork", "persistent_workers": True} if workers else {}
-    loader = DataLoader(dataset, 256, shuffle=True, drop_last=True, num_workers=workers, **forked)
+    loader = DataLoader(
+        dataset, batch, shuffle=True, drop_last=True, num_workers=workers, pin_memory=device.type == "cuda", **forked
+    )
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
     head, follow = mlp([128, 256, 128]), _follow
@@ -88,8 +97,11 @@ def training(words: list[str], workers: int, device: torch.device) -> Work:
         from lightly.models.utils import update_momentum
 
         head, follow = MoCoProjectionHead(128, 256, 128), update_momentum
-    layers = list(image_backbone("convnet16", spec).children())[:-1]
-    query = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    backbone = image_backbone(config.model.backbone, spec, small_stem=config.model.small_stem)
+    if config.model.backbone == "convnet16":
+        query = nn.Sequential(*list(backbone.children())[:-1], nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    else:
+        query = nn.Sequential(backbone, nn.Linear(backbone.num_features, 128))
     query.to(device, memory_format=torch.contiguous_format)
     key, criterion = copy.deepcopy(query).requires_grad_(False), _criterion(config.queue.size).to(device)
     optimizer = torch.optim.SGD(query.parameters(), 0.06, momentum=0.9, weight_decay=5e-4)
@@ -101,7 +113,7 @@ def training(words: list[str], workers: int, device: torch.device) -> Work:
         optimizer.step()
         optimizer.zero_grad()
 
-    return step, 256
+    return step, batch
 
 
 def encoder_passes(words: list[str], device: torch.device) -> Work:
@@ -111,7 +123,7 @@ def encoder_passes(words: list[str], device: torch.device) -> Work:
     dtype, batch = DTYPES[config.train.precision], config.train.batch_size
     model = image_backbone(config.model.backbone, {"channels": 3, "size": 32}, small_stem=True).to(device)
     inputs = torch.randn(batch, 3, 32, 32, device=device).contiguous(memory_format=torch.channels_last)
-    if config.train.compile:
+    if device.type == "cuda":
         model.compile()
 
     def step() -> None:

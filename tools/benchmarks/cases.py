@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -19,7 +18,6 @@ from PIL import Image
 from moco.build import build_source
 from moco.device import peak_memory_mb
 from moco.evaluation import classifiers, features
-from moco.tracking.folder import RunFolder
 from tools.benchmarks import baselines, ours
 from tools.benchmarks.race import Pace, race
 
@@ -43,7 +41,7 @@ def _images(folder: Path, count: int, size: tuple[int, int]) -> Path:
 def step(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     on_gpu = pace.device.type == "cuda"
     worker_counts = [min(16, cpu_count())] if on_gpu else sorted({0, 1, min(8, cpu_count())})
-    variants = {"float32": ["train.precision=fp32"], "default precision": [], "compiled": ["train.compile=true"]}
+    variants = {"float32": ["train.precision=fp32"], "default precision": []}
     for count in QUEUES[:2]:
         words = ["recipe=fashion", f"queue.size={count}", *extra]
         contenders = {name: partial(ours.training, [*words, *more], pace.device) for name, more in variants.items()}
@@ -59,8 +57,7 @@ def step(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
 
 def refresh(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     transport = ["method.momentum=0", "refresh.policy=transport"]
-    variants = {"moco": [], "256 anchors": transport, "64 anchors": [*transport, "refresh.budget=64"]}
-    variants["32 anchors"] = [*transport, "refresh.budget=32"]
+    variants = {"moco": []} | {f"{count} anchors": [*transport, f"refresh.budget={count}"] for count in (256, 64, 32)}
     words = ["recipe=fashion", "queue.size=16384", "staleness.every=0", *extra]
     laps = race({name: partial(ours.training, [*words, *more], pace.device) for name, more in variants.items()}, pace)
     moco = laps.pop("moco")
@@ -68,20 +65,59 @@ def refresh(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
         yield f"Step time of transport over MoCo, K=16,384, {name}", moco.over(lap)
 
 
+def _cifar(scratch: Path, extra: list[str]) -> list[str]:
+    """Several of a loader's batches for each of its workers, so that it seldom starts an epoch."""
+    count = 32768 if torch.cuda.is_available() else 2048
+    folder = scratch / "cifar" if (scratch / "cifar").exists() else _images(scratch / "cifar", count, (32, 32))
+    return ["recipe=cifar10", f"data.root={folder}", *(word for word in extra if not word.startswith("data.root="))]
+
+
+def counts(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    small = ["recipe=cifar10", f"data.root={_images(scratch / 'few', 512, (32, 32))}", "train.batch_size=128"]
+    small.append("model.bn_group=16")  # eight groups, as in the recipe
+    variants = {"": [], ", transport": ["refresh.policy=transport"], ", oldest": ["refresh.policy=oldest"]}
+    for name, more in (variants | {", streamed": ["data.stream=true"]}).items():
+        operators, uploads = ours.counts([*small, *more])
+        yield f"A cifar10 step on the GPU path{name}", f"{operators:,} operators, {uploads} made from host data"
+
+
 def resnet(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
-    on_gpu = pace.device.type == "cuda"
-    words = ["recipe=cifar10", f"data.root={_images(scratch / 'cifar', 2048, (32, 32))}", f"train.compile={on_gpu}"]
+    words = _cifar(scratch, extra)
     contenders = {
         "whole": partial(ours.training, [*words, "queue.mask_same_id=true"], pace.device),
         "bare": partial(baselines.encoder_passes, words, pace.device),
     }
-    if on_gpu:
-        contenders["large"] = partial(ours.training, [*words, f"queue.size={QUEUES[-1]}"], pace.device)
     laps = race(contenders, pace)
     yield "Whole cifar10 step over the bare ResNet-18 passes", laps["bare"].over(laps["whole"])
     yield "An epoch of cifar10", f"{_CIFAR_STEPS * 512 / laps['whole'].rate:.2f} s"
-    if on_gpu:
-        yield f"Step time at K={QUEUES[-1]:,} over K=4,096", laps["whole"].over(laps["large"])
+
+
+def gpu(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    """One race, so that its contenders compile at the same time."""
+    words, workers, device = _cifar(scratch, extra), min(16, cpu_count()), pace.device
+    photographs = _images(scratch / "imagenet", 512, (256, 256))
+    imagenet = ["recipe=imagenet_v2", f"data.root={photographs}", "data.stream=false", *words[2:]]
+    variants = {
+        "cifar10": words,
+        "uncompiled": [*words, "train.compile=false"],
+        "uncompiled and not captured": [*words, "train.compile=false", "train.graph=false"],
+        f"K={QUEUES[-1]:,}": [*words, f"queue.size={QUEUES[-1]}"],
+        "transport": [*words, "method.momentum=0", "refresh.policy=transport"],
+    }
+    contenders = {
+        name: partial(ours.training, own, device) for name, own in (variants | {"imagenet": imagenet}).items()
+    }
+    contenders["theirs"] = partial(baselines.training, words, workers, device)
+    laps = race(contenders, pace, lead_in=2 * workers + 1 if device.type == "cuda" else 0)
+    whole = laps["cifar10"]
+    yield "An epoch of cifar10", f"{_CIFAR_STEPS * 512 / whole.rate:.2f} s, {whole.memory:,.0f} MB"
+    yield f"Its speed over {baselines.NAME} with {workers} workers", whole.over(laps["theirs"])
+    for name in list(variants)[1:]:
+        yield f"Step time over that of cifar10: {name}", whole.over(laps[name])
+    yield (
+        "imagenet_v2, input on the device",
+        f"{laps['imagenet'].rate:,.0f} images/s, {laps['imagenet'].memory:,.0f} MB",
+    )
 
 
 def _extra_memory(count: int, device: torch.device) -> float:
@@ -183,18 +219,4 @@ def evaluation(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
         yield f"kNN, prototypes and probe on {count:,} × 256 features", f"{memory:.0f} MB extra"
 
 
-def accuracy(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
-    """The cifar10 recipe, cut off after six minutes. The same command continues it."""
-    out = Path("runs/bench-cifar10")
-    run = subprocess.Popen(
-        [sys.executable, "-m", "moco", "train", "cifar10", "train.compile=true", f"out={out}", *extra]
-    )
-    with suppress(subprocess.TimeoutExpired):
-        run.wait(360)
-    run.terminate()
-    run.wait()
-    for row in [row for row in RunFolder(out).rows() if "knn" in row][-1:]:
-        yield f"cifar10 kNN after {row['step'] // _CIFAR_STEPS} epochs", f"{row['knn']:.1f}%"
-
-
-CASES = {case.__name__: case for case in (step, refresh, resnet, loss, stream, startup, evaluation, accuracy)}
+CASES = {case.__name__: case for case in (counts, step, refresh, resnet, loss, stream, startup, evaluation, gpu)}

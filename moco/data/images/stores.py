@@ -16,6 +16,7 @@ from moco.config.schema import Data
 from moco.data.images import decode
 from moco.data.images.augment import Augmenter
 from moco.data.images.stand_ins import StandIns
+from moco.data.inputs import uploaded
 from moco.data.source import Draws, Seeds
 from moco.device import upload
 from moco.errors import MocoError
@@ -78,8 +79,7 @@ class Images(ABC):
         fetching = self.fetch(rows, seeds)
 
         def finish(fetched: Any, view: int) -> Tensor:
-            draws = self.draw(rows, seeds[view], view)
-            return self.make(fetched, {name: upload(draws[name], self.augmenter.device) for name in draws}, view)
+            return self.make(fetched, uploaded(self.draw(rows, seeds[view], view), self.augmenter.device), view)
 
         return lambda: list(map(finish, fetching(), seeds))
 

@@ -30,7 +30,7 @@ class Oldest(PlannedPolicy):
     def choose(self, bucket: FeatureBucket, step: int) -> Choice | None:
         entries = bucket.entries[bucket.counted]
         # Of equally old groups, the newest arrivals will stay longest.
-        stalest = bucket.counted.start + np.lexsort((-entries.cohorts(), entries.encoded.numpy()))
+        stalest = bucket.counted.start + np.lexsort((-entries.cohorts(), entries.columns.encoded))
         slots = bucket.first_groups(stalest, self.budget // bucket.group_size)
         if not len(slots):
             return None

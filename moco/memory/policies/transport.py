@@ -26,7 +26,7 @@ class Transport(PlannedPolicy):
 
     def __init__(self, budget: int = 256, ridge: float = 0.01) -> None:
         self.budget, self.ridge = budget, ridge
-        self._anchors = Entries(torch.empty(0, 7, dtype=torch.int64))
+        self._anchors = Entries(np.empty((0, 7), dtype=np.int64))
         self._features = torch.empty(0, 0)  # the anchors' last encodings come first; a graph holds on to its address
 
     def _hold(self, anchors: Entries, features: Tensor) -> None:
@@ -43,7 +43,7 @@ class Transport(PlannedPolicy):
         held = bucket.cost(self._anchors)
         # The freshest stored groups become the anchors, until the bucket has had enough to fill the budget.
         if held + bucket.group_size <= self.budget and held < bucket.cost(bucket.entries):
-            freshest = np.argsort(-bucket.entries.encoded.numpy(), kind="stable")
+            freshest = np.argsort(-bucket.entries.columns.encoded, kind="stable")
             slots = bucket.first_groups(freshest, self.budget // bucket.group_size)
             self._hold(bucket.entries[slots], bucket.features[upload(slots, bucket.device)])
         self._features = self._features.to(bucket.features)
@@ -55,8 +55,11 @@ class Transport(PlannedPolicy):
         previous.copy_(fresh)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"anchors": self._anchors.table, "features": self._features[: len(self._anchors)].clone()}
+        return {
+            "anchors": torch.from_numpy(self._anchors.table),
+            "features": self._features[: len(self._anchors)].clone(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        anchors = Entries(state["anchors"].cpu()) if state else self._anchors[:0]
+        anchors = Entries(state["anchors"].cpu().numpy()) if state else self._anchors[:0]
         self._hold(anchors, state.get("features", self._features))

@@ -56,3 +56,12 @@ class Inputs:
             else:
                 place.copy_(leaf)
         self._bytes.copy_(packed, non_blocking=True)
+
+
+def uploaded(tree: Any, device: torch.device) -> Any:
+    """The tree as new tensors, for work outside a step."""
+    leaves: list[Any] = []
+    describe(tree, leaves)
+    inputs = Inputs(tree, device)
+    inputs.fill(leaves)
+    return inputs.tensors
