@@ -146,10 +146,10 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     source, train = build_source(config, device, like=saved["inputs"][0] if saved else None), config.train
     if saved:
         require_same_data(Path(config.out or ""), source, saved)
-    elif len(source.inputs) > 1 and config.method.name == "moco":
+    elif len(source.inputs) > 1 and config.method.name == "moco" and not config.method.symmetric:
         raise MocoError(
             f"{config.data.name} data has two towers, and method.name=moco would never train the second, which makes "
-            "the keys. Use pairs or clip."
+            "the keys. Set method.symmetric=true, or use pairs or clip."
         )
     if (config.uses_labels or config.continual.tasks) and source.labels is None:
         raise MocoError(f"{label_user(config)} needs labels, and {config.data.root} has none (see docs/data.md).")

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -89,11 +90,19 @@ class Parts:
         return KeyEncoder(self.encoder, self.momentum)
 
     @cached_property
+    def swapped(self) -> Negatives | None:
+        """A queue holds one tower's keys, so the other direction takes all of the batch's."""
+        if len(self.encoder.towers) == 1 or not self._config.stores_features:
+            return None
+        return Negatives(replace(self.contrast, selection=replace(self.contrast.selection, count=None)))
+
+    @cached_property
     def store(self) -> Negatives:
         config, planner, queue = self._config, self._planner, self._config.queue
         if not config.stores_features:
             return Negatives(self.contrast)
         filler, samples = self.encoder if self._bank else self.key_encoder.encoder, planner.source.size
+        views = (0,) if self._bank else (0, 1) if self.symmetric and self.swapped is None else (1,)
         bucket = FeatureBucket(
             samples if self._bank else queue.size,
             filler.dim,
@@ -101,7 +110,7 @@ class Parts:
             group_size=filler.group_size,
             normalised=filler.normalise,
             init=queue.init,
-            waiting=queue.delay * planner.size * (1 + self.symmetric),
+            waiting=queue.delay * planner.size * len(views),
             device=self.device,
             seed=config.seed,
         )
@@ -118,6 +127,7 @@ class Parts:
             self.contrast,
             bucket,
             Refresher(_policy(config.refresh), config.refresh.every, replay, self.temperature),
+            views,
             sample=queue.sample,
             decay=config.method.age_decay,
             every=config.staleness.every,

@@ -70,8 +70,8 @@ def _method_conflicts(config: Config) -> Iterator[str]:
         yield f"With no store and no momentum, {method.name} has both views as anchors. Unset method.symmetric."
     if method.name == "cpl" and method.similarity == "dot":
         yield "method.name=cpl is defined on cosines. Set method.similarity=cosine."
-    if config.data.name in TWO_TOWERS and (method.symmetric or bank or method.name in ("simclr", "moco_v3")):
-        yield f"{config.data.name} data has two towers: use method.name=pairs or clip."
+    if config.data.name in TWO_TOWERS and (bank or method.name in ("simclr", "moco_v3")):
+        yield f"{config.data.name} data has two towers: use pairs, clip, or moco with queue.kind=fifo."
 
 
 def _memory_conflicts(config: Config) -> Iterator[str]:

@@ -15,7 +15,8 @@ from moco.models.encoder import Encoder
 class MoCo(Method):
     """The loss, the key encoder and the negatives are independent.
 
-    `loss` is InfoNCE, SupCon or CPL. `store` is a queue, or the batch's own keys. With `symmetric`, the views swap too.
+    `loss` is InfoNCE, SupCon or CPL. `store` is a queue, or the batch's own keys. With `symmetric` the views swap too,
+    and `swapped` gives that direction other negatives, as two towers need.
     """
 
     capturable = True
@@ -27,22 +28,23 @@ class MoCo(Method):
         loss: Loss,
         key_encoder: KeyEncoder,
         store: Negatives,
-        symmetric: bool,
+        symmetric: bool = False,
+        swapped: Negatives | None = None,
     ) -> None:
         super().__init__(encoder, contrast)
-        self.loss, self.key_encoder, self.store = loss, key_encoder, store
+        self.loss, self.key_encoder, self.store, self.swapped = loss, key_encoder, store, swapped
         self.views, self.key_views = ((0, 1), (1, 0)) if symmetric else ((0,), (1,))
 
     def forward(self, batch: Batch) -> Outcome:
-        key_pass = self.key_encoder(batch, self.store.riders(batch))
+        key_pass = self.key_encoder(batch, self.store.riders(batch))  # overlaps the next line on a GPU
         queries = [self.encode(batch, view) for view in self.views]  # each (B, D)
-        keys = key_pass()  # each (N, D) over all ranks, no gradient
-        positives = [keys.ordered[view] for view in self.key_views]
-        staleness = self.store.maintain(batch, queries[0], positives[0], keys.riders)
-        first, *others = (
-            self.loss(q, k[batch.mine], self.store.candidates(batch, k)) for q, k in zip(queries, positives)
-        )
-        return self.outcome(batch, sum(others, first), queries[0], staleness, keys.shuffled)
+        keys, shuffled, riders = key_pass()  # each (N, D), of all ranks; no gradient
+        staleness = self.store.maintain(batch, queries[0], keys[1], riders)
+        loss = self.loss(queries[0], keys[1][batch.mine], self.store.candidates(batch, keys[1]))
+        if len(queries) == 2:
+            negatives = self.swapped or self.store
+            loss = loss + self.loss(queries[1], keys[0][batch.mine], negatives.candidates(batch, keys[0]))
+        return self.outcome(batch, loss, queries[0], staleness, shuffled)
 
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
         self.key_encoder.follow()

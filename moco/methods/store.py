@@ -1,5 +1,6 @@
 """A feature bucket at work in training: filled, refreshed, measured and offered as negatives."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,9 +28,10 @@ _EARLY = {factor << power for factor in (2, 3) for power in range(30)}  # 2, 3, 
 
 
 class Store(Negatives):
-    """Each step is offered `sample` of the entries, with logits that shrink by `decay` for each step of age.
+    """It keeps the features of `views`. Each step is offered `sample` of the entries.
 
-    Drift and harm are measured on `groups` groups, each `every` steps. `content` is a `Planner`'s, on the device.
+    Their logits shrink by `decay` for each step of age. Drift and harm are measured on `groups` groups, each `every`
+    steps. `content` is a `Planner`'s, on the device.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Store(Negatives):
         contrast: Contrast,
         bucket: FeatureBucket,
         refresher: Refresher,
+        views: Sequence[int],
         *,
         sample: int | None = None,
         decay: float = 1.0,
@@ -45,7 +48,7 @@ class Store(Negatives):
         content: Tensor | None = None,
     ) -> None:
         super().__init__(contrast)
-        self.bucket, self.refresher = bucket, refresher
+        self.bucket, self.refresher, self.views = bucket, refresher, views
         self.sample = sample if sample and sample < bucket.size else None
         self.decay, self.every, self.groups = decay, every, groups
         # The last row answers for id −1, which is no sample.
@@ -62,7 +65,7 @@ class Store(Negatives):
             self.bucket.add(features, plan.ids, plan.step, labels=plan.labels, encoded=encoded)
 
     def plan(self, plan: Plan) -> dict[str, Any]:
-        bucket, orders = self.bucket, sorted(plan.shuffles.items()) or [(0, np.arange(len(plan.ids)))]
+        bucket, orders = self.bucket, [(view, plan.shuffles.get(view, slice(None))) for view in self.views]
         parts = [bucket.describe(plan.ids[order], plan.labels[order], plan.step, view) for view, order in orders]
         entries = Entries(np.concatenate([part.table for part in parts]))
         self._arriving = entries, bucket.place_entries(entries)
@@ -120,7 +123,7 @@ class Store(Negatives):
 
     def add(self, batch: Batch, features: dict[int, Tensor]) -> None:
         # On a GPU, divergence is noticed a few steps late. Until then it must not reach the store.
-        finite = torch.cat([features[view] for view in sorted(features)]).nan_to_num_(0.0, 0.0, 0.0)
+        finite = torch.cat([features[view] for view in self.views]).nan_to_num_(0.0, 0.0, 0.0)
         self.bucket.write(finite, batch.planned["tags"], batch.planned["placement"])
 
     def note(self, plan: Plan) -> Metrics:

@@ -164,7 +164,7 @@ def test_an_image_that_stopped_the_run_may_be_replaced_and_no_other(capsys):
     image_folder(Path("d"))
     layers = (FOLDER, "data.stream=true eval.metrics=[] train.batch_size=8 train.checkpoint_every=1")
     built = trainer(*layers)
-    late = Path(built.learner.batches.source.images.paths[built.order.ids(5)[0]])
+    late = Path(built.learner.planner.source.images.paths[built.order.ids(5)[0]])
     late.write_bytes(late.read_bytes()[:100])
     assert (
         f"{late} cannot be read" in refused(capsys, "train", *words(*layers)) and RunFolder("run").checkpoint.exists()

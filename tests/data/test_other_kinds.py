@@ -1,6 +1,7 @@
 """Sentences, relations, captions, series and interactions, on the one trainer."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from moco.models.text import HEAD, TAIL
 from moco.tracking.folder import RunFolder
 from moco.trained import load_trained
 from tests.fixtures import RECIPES, WORDS, recipe_words, text_model, write_csv
-from tests.helpers import CPU, batch_at, config, run, take_steps, trainer
+from tests.helpers import CPU, batch_at, config, image_folder, run, take_steps, trainer
 from tests.methods.test_resume import assert_resumes_exactly
 
 INPUTS = {
@@ -45,8 +46,36 @@ def test_a_tiny_version_trains_resumes_exactly_and_is_scored(name, data, monkeyp
 @pytest.mark.parametrize("name", INPUTS)
 def test_each_kind_takes_a_queue_and_replays_it_exactly(name, data):
     queue = "method.name=moco method.momentum=1 queue.kind=fifo queue.sample=null negatives.strategy=all"
-    row = take_steps(trainer(recipe_words(name, data), queue, "train.lr=0.01 refresh.policy=oldest"), 3)[2]
+    built = trainer(recipe_words(name, data), queue, "train.lr=0.01 refresh.policy=oldest method.symmetric=true")
+    row = take_steps(built, 3)[2]
     assert row["drift"] < 1e-9 and row["refresh_samples"] == 32 and row["negatives"] > 32
+
+
+@pytest.mark.parametrize("name", ["clip", "movielens"])
+def test_moco_trains_both_towers_or_is_refused(name, data):
+    layers = recipe_words(name, data), "method.name=moco negatives.strategy=all train.weight_decay=0 train.lr=0.01"
+    with pytest.raises(MocoError, match=r"method\.symmetric=true"):
+        trainer(*layers)
+    method = (built := trainer(*layers, "method.symmetric=true")).learner.method
+    before = [next(tower.parameters()).clone() for tower in method.encoder.towers]
+    take_steps(built, 3)
+    assert not any(next(tower.parameters()).equal(old) for tower, old in zip(method.encoder.towers, before))
+    assert method.store.bucket.entries.views.unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("case", ["", "method.name=moco negatives.strategy=batch", "method.name=moco queue.size=8"])
+def test_a_passage_that_pairs_share_is_no_negative_of_theirs(case, data):
+    write_csv(Path("shared.csv"), [("text", "second"), *((WORDS[i], f"the {WORDS[i % 2]} cat") for i in range(8))])
+    own = "data.root=shared.csv data.min_score=null train.batch_size=8"
+    assert take_steps(trainer(recipe_words("sbert", data), own, case), 2)[1]["negatives"] == 4
+
+
+def test_a_copy_of_an_image_is_no_negative_of_it():
+    folder = image_folder(Path("images"), each=4) / "train/red"
+    for index in range(4):
+        shutil.copy(folder / "0.png", folder / f"copy{index}.png")
+    own = "data.name=folder data.root=images train.batch_size=16 queue.size=16"
+    assert take_steps(trainer(own), 2)[1]["negatives"] == (5 * 11 + 11 * 15) / 16
 
 
 @pytest.mark.parametrize("name", INPUTS)
@@ -80,7 +109,13 @@ def test_a_model_without_dropout_is_refused_for_simcse(data):
 def test_plain_sentences_and_hard_negatives_from_a_users_own_columns(data):
     Path("lines.txt").write_text("\n\n".join(f"{a}, {b}" for a in WORDS for b in WORDS[:3] * 2))
     assert build_source(config(recipe_words("simcse", data), "data.root=lines.txt data.limit=null"), CPU).size == 45
-    write_csv(Path("triples.csv"), [("Question", "Answer", "Wrong"), *[("red cat", "a cat", "blue dog")] * 32])
+    write_csv(
+        Path("triples.csv"),
+        [
+            ("Question", "Answer", "Wrong"),
+            *[(f"{a} {b}", f"a {a} {b}", "the dog") for a in WORDS[:8] for b in WORDS[:4]],
+        ],
+    )
     own = "data.root=triples.csv columns.text=question columns.second=answer columns.negative=wrong"
     assert take_steps(trainer(recipe_words("sbert", data), own), 1)[0]["negatives"] == 63
 

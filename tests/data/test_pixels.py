@@ -202,7 +202,7 @@ def test_a_malformed_exif_tag_leaves_the_photo_readable_and_upright(tag):
 @pytest.fixture
 def losing(monkeypatch):
     """Two training files go once the run has begun."""
-    from moco.trainer.loop import Trainer
+    from moco.training.loop import Trainer
 
     image_folder(Path("images"))
     shutil.copytree("images", "copy")

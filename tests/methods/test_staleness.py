@@ -85,3 +85,22 @@ def test_cpls_bank_takes_every_measure_and_policy(policy):
     )
     assert {"age_max", "gradient_cosine", "hard_negative_recall", "own_sample_share", "same_class_share"} <= row.keys()
     assert row["drift"] < stale["drift"]
+
+
+def test_drift_is_measured_densely_until_the_first_period_ends():
+    method = trainer("staleness.every=50").learner.method
+    assert [step + 1 for step in range(160) if method.measures(step)] == [
+        2,
+        3,
+        4,
+        6,
+        8,
+        12,
+        16,
+        24,
+        32,
+        48,
+        50,
+        100,
+        150,
+    ]

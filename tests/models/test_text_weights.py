@@ -125,7 +125,7 @@ def test_every_pooling_leaves_padding_out(layers):
 
 def test_the_users_pooling_wins_and_a_format_one_run_keeps_its_own(layers):
     sentence_model({"pooling_mode": "lasttoken"})
-    assert trainer(*layers).learner.batches.source.inputs[0]["pooling"] == ["lasttoken"]
+    assert trainer(*layers).learner.planner.source.inputs[0]["pooling"] == ["lasttoken"]
     run(*layers, "model.pooling=mean")
     expected, state = embedded("run"), torch.load("run/checkpoint.pt")
     assert state["inputs"][0].pop("pooling") == ["mean"] and state["inputs"][0].pop("dense") == []

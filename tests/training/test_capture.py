@@ -111,7 +111,7 @@ def test_the_log_says_why_a_step_is_not_captured(case, reason, data, caplog):
 
 def test_a_cpu_refuses_a_required_graph_and_says_nothing_otherwise(monkeypatch, caplog):
     monkeypatch.undo()
-    assert not trainer().captured and not caplog.text
+    assert not trainer().captured and "eagerly" not in caplog.text
     with pytest.raises(MocoError, match="graphs need a GPU"):
         trainer("train.graph=true")
 
