@@ -17,5 +17,5 @@ setup(
         "bench": ["lightly>=1.6"],
         "dev": ["transformers>=5", "pytest", "pytest-xdist", "ruff", "mypy", "types-PyYAML", "pytorch-metric-learning"],
     },
-    entry_points={"console_scripts": ["moco = moco.cli:main"]},
+    entry_points={"console_scripts": ["moco = moco.commands.main:main"]},
 )

@@ -11,7 +11,7 @@ _EXPORTS = {
     "moco.memory.bucket": ["Entries", "FeatureBucket"],
     "moco.memory.staleness": ["Present", "measure_age", "measure_drift"],
     "moco.memory.policies": ["Full", "Hardest", "Moments", "Oldest", "Transport"],
-    "moco.export": ["load_backbone"],
+    "moco.runs.export": ["load_backbone"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULE_OF)

@@ -1,3 +1,3 @@
-from moco.cli import main
+from moco.commands.main import main
 
 raise SystemExit(main())

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from moco.build import build_trainer
-from moco.cli import main
+from moco.commands.main import main
 from moco.config import recipes
 from moco.config.parse import from_words
 from moco.distributed.job import Job
 from moco.methods.batch import assemble, batch_inputs
-from moco.run import train
+from moco.runs.build import build_trainer
+from moco.runs.train import train
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from moco import FeatureBucket, info_nce
-from moco.cli import main
-from moco.tracking.folder import RunFolder
+from moco.commands.main import main
+from moco.runs.folder import RunFolder
 from tests.distributed.launch import torchrun
 from tests.fixtures import RECIPES, recipe_words
 from tests.helpers import finish, image_folder, run, take_steps, trainer, words

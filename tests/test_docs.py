@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from moco import build, parts
-from moco.cli import main
+from moco.commands.main import main
 from moco.config import recipes
 from moco.config.parse import FIELDS, from_words
 from moco.config.rules import check_launch
-from moco.tracking.folder import RunFolder
+from moco.runs import build, parts
+from moco.runs.folder import RunFolder
 from tests.helpers import ROOT, image_folder, run
 from tools import settings_doc
 

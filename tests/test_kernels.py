@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from moco import kernels, private
 from moco.losses import infonce
 from moco.models import grouped_norm
+from moco.system import kernels, private
 from tests.helpers import CPU, finish, start
 
 triton = pytest.importorskip("triton")

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from moco import checkpoint
-from moco.cli import main
+from moco.commands.main import main
 from moco.config import recipes
-from moco.formats import FORMAT
-from moco.tracking.folder import RunFolder
+from moco.runs import checkpoint
+from moco.runs.folder import RunFolder
+from moco.system.formats import FORMAT
 from tests.helpers import ROOT, refused, run, untimed
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from moco.cli import main
+from moco.commands.main import main
 from moco.config import recipes
-from moco.tracking.folder import RunFolder
+from moco.runs.folder import RunFolder
 from tests.helpers import ROOT, finish, start, wait_until, words
 from tools import check_imports
 
@@ -41,7 +41,10 @@ def test_a_wheel_finds_its_recipes_and_studies_outside_the_checkout(tmp_path):
     shutil.unpack_archive(next(Path("dist").glob("*.whl")), "site", "zip")
     path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])  # -S keeps the checkout out
     assert "15 trials" in finish(start("-S", "-m", "moco", "sweep", "queue_size", "--dry-run", PYTHONPATH=path))
-    assert recipes.names(Path("site/moco/recipes")) == recipes.names() and Path("site/moco/report/page.css").exists()
+    assert (
+        recipes.names(Path("site/moco/recipes")) == recipes.names()
+        and Path("site/moco/studies/report/page.css").exists()
+    )
 
 
 def test_the_slurm_script_saves_and_requeues_before_the_time_limit(tmp_path):

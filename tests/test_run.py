@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from moco import checkpoint
-from moco.cli import main
+from moco.commands.main import main
 from moco.errors import MocoError, Stopped
 from moco.evaluation import evaluator
-from moco.files import exclusive
-from moco.tracking.folder import RunFolder
-from moco.tracking.progress import Display
+from moco.runs import checkpoint
+from moco.runs.folder import RunFolder
+from moco.runs.progress import Display
+from moco.system.files import exclusive
 from tests.helpers import ROOT, finish, image_folder, refused, run, start, take_steps, trainer, wait_until, words
 from tests.methods.test_resume import assert_same_run
 

@@ -14,11 +14,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from moco import load_backbone
-from moco.build import build_source
-from moco.cli import main
-from moco.evaluate import evaluate
+from moco.commands.main import main
 from moco.evaluation.published_probe import published_probe
-from moco.trained import load_trained
+from moco.runs.build import build_source
+from moco.runs.trained import load_trained
+from moco.studies.evaluate import evaluate
 from tests.helpers import CPU, ROOT, assert_identical, finish, image_folder, refused, run, start, trainer
 
 FOLDER = "data.name=folder data.root=images out=run train.steps=2"

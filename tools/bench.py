@@ -10,8 +10,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 from joblib import cpu_count
 
-from moco.device import choose_device, device_name
 from moco.errors import MocoError
+from moco.system.device import choose_device, device_name
 from tools.benchmarks import baselines
 from tools.benchmarks.cases import CASES
 from tools.benchmarks.race import Pace

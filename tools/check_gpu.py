@@ -18,8 +18,8 @@ sys.path.insert(0, str(ROOT))
 import torch  # noqa: E402
 from joblib import cpu_count  # noqa: E402
 
-from moco.tracking.folder import RunFolder  # noqa: E402
-from moco.tracking.summary import provenance  # noqa: E402
+from moco.runs.folder import RunFolder  # noqa: E402
+from moco.runs.summary import provenance  # noqa: E402
 
 _GRACE = 10  # seconds for a part to save, once its time is up
 _SHOWN = 60  # lines of a part's output

@@ -8,7 +8,7 @@ from moco.config.identity import experiment_hash, settings_from_format_1
 from moco.config.parse import Settings, expand_variant, flatten, read_yaml, validate
 from moco.config.schema import Config
 from moco.errors import MocoError, suggestion
-from moco.formats import check_format
+from moco.system.formats import check_format
 
 _PACKAGE = Path(__file__).parent.parent
 FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"

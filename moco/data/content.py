@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from moco.errors import MocoError
-from moco.files import atomic, cache_folder
+from moco.system.files import atomic, cache_folder
 
 _GLANCE = 4096  # bytes, from the middle of a file and again from its end
 _FILES_AT_ONCE = 1024

@@ -18,7 +18,7 @@ from moco.data.draws import hashed
 from moco.data.format_one import STAMP, as_trained
 from moco.data.source import Source
 from moco.errors import MocoError
-from moco.files import atomic
+from moco.system.files import atomic
 
 LEDGER = "trained_on.npz"
 _UNREADABLE = "unreadable.txt"

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moco.device import upload
-from moco.private import foreach
+from moco.system.device import upload
+from moco.system.private import foreach
 
 
 def active() -> bool:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moco.distributed.collectives import active, world_size
-from moco.private import foreach
+from moco.system.private import foreach
 
 _BUCKET_ELEMENTS = 1 << 23
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from moco.data.source import Items
 from moco.distributed.collectives import gather_shares, my_share, rank, world_size
 from moco.evaluation.polling import Poll, never
-from moco.files import cache_folder
 from moco.models.encoder import Encoder
+from moco.system.files import cache_folder
 
 _IN_MEMORY_BYTES = 1 << 28
 _BLOCK_ELEMENTS = 1 << 23

@@ -10,7 +10,7 @@ from torch import Tensor
 from moco.evaluation.features import blocks
 from moco.evaluation.polling import Poll, never
 from moco.losses.logits import unit
-from moco.private import dot_rows
+from moco.system.private import dot_rows
 
 _KEPT_ELEMENTS = 1 << 22
 _SIMILARITIES = 1 << 23

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from moco.data.order import Order
 from moco.data.plan import Planner
 from moco.data.source import Source
-from moco.device import upload
 from moco.evaluation.features import blocks
 from moco.models.encoder import Encoder
+from moco.system.device import upload
 
 AUGMENT = {"augment.crop": 0.08, "augment.flip": 0.5, "augment.jitter": 0, "augment.grey": 0, "augment.blur": 0}
 log = logging.getLogger("moco")

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moco.kernels import trusted
 from moco.losses import tiles
 from moco.losses.candidates import Candidates
 from moco.losses.logits import Temperature, check_temperature, precise, unit
 from moco.losses.selection import Selection, Tags
 from moco.losses.tally import Tally
+from moco.system.kernels import trusted
 
 KERNEL_MAX_DIM = 1024
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moco.losses.logits import Temperature
-from moco.private import dot_rows
+from moco.system.private import dot_rows
 
 Keep = Callable[[Tensor, slice], Tensor]  # (similarities of some queries, their rows) -> which negatives count
 _CPU_TILE_ELEMENTS = 1 << 19

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.device import on_gpu_path, upload
 from moco.losses.logits import precise
 from moco.memory.queue import Placement, Queue
-from moco.private import dot_rows
+from moco.system.device import on_gpu_path, upload
+from moco.system.private import dot_rows
 
 _ID, _LABEL, _STEP, _VIEW, _GROUP, _POSITION, _ENCODED = range(7)
 _MAP_ROWS = 4096

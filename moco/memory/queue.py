@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moco.device import upload
 from moco.losses.logits import unit
+from moco.system.device import upload
 
 # Where new keys go: "slots"; "rows", if not each key is written once; and "moved", (2, M) slots from and to.
 Placement = dict[str, Any]

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.device import upload
 from moco.losses.infonce import info_nce
 from moco.losses.logits import spread, unit
 from moco.memory.bucket import Encode, FeatureBucket
-from moco.private import dot_rows
+from moco.system.device import upload
+from moco.system.private import dot_rows
 
 HARD_NEGATIVES = 10
 _SURVEYED = 4096  # entries looked at to find groups of every age

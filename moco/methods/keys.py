@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moco.device import beside
 from moco.distributed.collectives import gather
 from moco.methods.batch import Batch
 from moco.models.encoder import Encoder
+from moco.system.device import beside
 
 Riders = tuple[Tensor, np.ndarray]  # stored views to encode again, and their seeds
 

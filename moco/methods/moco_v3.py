@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from moco.data.plan import Plan
-from moco.device import beside
 from moco.distributed.collectives import gather
 from moco.losses.in_batch import moco_v3_loss
 from moco.methods.batch import Batch
 from moco.methods.contrast import Contrast
 from moco.methods.method import Method, Outcome
 from moco.models.encoder import Encoder
+from moco.system.device import beside
 
 
 class MoCoV3(Method):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from moco.data.plan import Plan
-from moco.device import Stopwatch, on_gpu_path
 from moco.distributed.collectives import gather, world_size
 from moco.losses.tally import Metrics
 from moco.memory.bucket import FeatureBucket
@@ -16,6 +15,7 @@ from moco.memory.staleness import Present
 from moco.methods.batch import Batch
 from moco.methods.keys import Riders
 from moco.methods.replay import Replay
+from moco.system.device import Stopwatch, on_gpu_path
 
 _PLANNED_BATCHES = 4  # a planned refresh holds all its inputs at once
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.device import upload
 from moco.distributed.collectives import gather, my_share, world_size
 from moco.memory.bucket import Entries
 from moco.models.encoder import Encoder
+from moco.system.device import upload
 
 Remake = Callable[[np.ndarray], tuple[Tensor, np.ndarray]]  # groups as rows (view, step, group) -> inputs and seeds
 

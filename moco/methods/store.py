@@ -10,7 +10,6 @@ from torch import Tensor
 
 from moco.data.draws import Stream, permutation
 from moco.data.plan import Plan
-from moco.device import Stopwatch
 from moco.distributed.collectives import gather, my_share
 from moco.losses.candidates import Candidates
 from moco.losses.selection import Tags
@@ -23,6 +22,7 @@ from moco.methods.keys import Riders
 from moco.methods.method import Cover
 from moco.methods.negatives import Negatives
 from moco.methods.refresher import Refresher
+from moco.system.device import Stopwatch
 
 _EARLY = {factor << power for factor in (2, 3) for power in range(30)}  # 2, 3, 4, 6, 8, 12, …
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from moco.losses.logits import precise, unit
 from moco.models.batchnorm import Grouping, group_batchnorm
-from moco.private import foreach
+from moco.system.private import foreach
 
 
 def mlp(widths: Sequence[int], norm: bool = False, end_in_norm: bool = False) -> nn.Sequential:

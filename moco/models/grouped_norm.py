@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moco.kernels import trusted
+from moco.system.kernels import trusted
 
 
 @torch.no_grad()

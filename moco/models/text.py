@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moco.errors import MocoError
 from moco.models.pooling import POOLINGS, Dense, mean
-from moco.pretrained import from_pretrained, loading
+from moco.models.pretrained import from_pretrained, loading
 
 PADDING, WORD, HEAD, TAIL = range(4)  # the roles of tokens
 

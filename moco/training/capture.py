@@ -18,7 +18,7 @@ from torch import Tensor
 from moco.data.inputs import Inputs, describe
 from moco.distributed.job import Job
 from moco.errors import MocoError
-from moco.kernels import first_line
+from moco.system.kernels import first_line
 from moco.training.graphs import CudaGraphs
 
 log = logging.getLogger("moco")

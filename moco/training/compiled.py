@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from moco.kernels import first_line
-from moco.private import backward_compiled_at_once
+from moco.system.kernels import first_line
+from moco.system.private import backward_compiled_at_once
 
 log = logging.getLogger("moco")
 

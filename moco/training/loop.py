@@ -10,8 +10,8 @@ from moco.distributed.collectives import world_size
 from moco.distributed.job import Job
 from moco.errors import MocoError, Stopped
 from moco.evaluation.evaluator import Evaluator
-from moco.signals import StopRequest
-from moco.tracking.folder import Row
+from moco.runs.folder import Row
+from moco.system.signals import StopRequest
 from moco.training.pace import Pace
 from moco.training.step import Learner
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moco.distributed.gradients import GradientMean
-from moco.private import foreach
+from moco.system.private import foreach
 
 _TRUST = 0.001  # LARS: the size of an update, as a share of the weight's
 

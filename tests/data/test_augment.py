@@ -9,8 +9,8 @@ from torchvision.transforms import RandomResizedCrop
 
 from moco.config.schema import Augment
 from moco.data.draws import hashed, uniform
-from moco.data.images import ops
-from moco.data.images.augment import Augmenter, draw_boxes, draw_colours
+from moco.data.views import ops
+from moco.data.views.augment import Augmenter, draw_boxes, draw_colours
 
 SEEDS = hashed(np.arange(24))
 EVERYTHING = Augment(crop=0.2, flip=0.5, jitter=0.8, saturation=0.4, hue=0.1, grey=0.2, blur=0.5, solarise=0.5)

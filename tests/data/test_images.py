@@ -7,12 +7,12 @@ import pytest
 import torch
 from PIL import Image
 
-from moco.build import build_source
 from moco.data.draws import hashed
-from moco.data.images import decode
-from moco.data.images.stores import Resident, Streamed
 from moco.data.order import Order
+from moco.data.readers import decode
+from moco.data.sources.stores import Resident, Streamed
 from moco.errors import MocoError
+from moco.runs.build import build_source
 from tests.helpers import CPU, config, image_folder, refused, run, take_steps, trainer, words
 
 FOLDER = "data.name=folder data.root=images"

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from moco.build import build_source
-from moco.cli import main
+from moco.commands.main import main
 from moco.data.ledger import LEDGER, data_fingerprint
 from moco.errors import MocoError
-from moco.evaluate import evaluate
-from moco.tracking.folder import RunFolder
+from moco.runs.build import build_source
+from moco.runs.folder import RunFolder
+from moco.studies.evaluate import evaluate
 from tests.fixtures import recipe_words, write_csv
 from tests.helpers import CPU, config, image_folder, refused, run, trainer, words
 

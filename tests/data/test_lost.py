@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from moco.cli import main
-from moco.evaluate import evaluate
-from moco.tracking.folder import RunFolder
+from moco.commands.main import main
+from moco.runs.folder import RunFolder
+from moco.studies.evaluate import evaluate
 from tests.helpers import image_folder, refused, trainer, words
 
 LAYER = "data.name=folder data.root=images data.stream=true train.batch_size=8 train.checkpoint_every=1 out=run"

@@ -9,19 +9,19 @@ import pytest
 import torch
 
 from moco import description_loss, load_backbone
-from moco.build import build_source
-from moco.cli import main
+from moco.commands.main import main
 from moco.config.schema import Continual
 from moco.data.draws import hashed
-from moco.data.recordings import in_order, read_recording
-from moco.data.tables import Record
+from moco.data.readers.recordings import in_order, read_recording
+from moco.data.readers.tables import Record
+from moco.data.sources.relations import mark, relation_tokens
 from moco.data.tasks import plan_tasks
-from moco.data.text.relations import mark, relation_tokens
 from moco.errors import MocoError
 from moco.evaluation.continual import forgetting
 from moco.models.text import HEAD, TAIL
-from moco.tracking.folder import RunFolder
-from moco.trained import load_trained
+from moco.runs.build import build_source
+from moco.runs.folder import RunFolder
+from moco.runs.trained import load_trained
 from tests.fixtures import RECIPES, WORDS, recipe_words, text_model, write_csv
 from tests.helpers import CPU, batch_at, config, image_folder, run, take_steps, trainer
 from tests.methods.test_resume import assert_resumes_exactly

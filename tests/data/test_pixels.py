@@ -12,12 +12,12 @@ import torch
 from PIL import Image, ImageOps
 
 from moco import load_backbone
-from moco.build import build_source
-from moco.cli import main
+from moco.commands.main import main
 from moco.data.draws import hashed
-from moco.data.images import decode, stored
+from moco.data.readers import decode, stored
 from moco.errors import MocoError
-from moco.evaluate import evaluate
+from moco.runs.build import build_source
+from moco.studies.evaluate import evaluate
 from tests.helpers import CPU, config, image_folder, refused, run, words
 
 FOLDER = "data.name=folder data.root=images"

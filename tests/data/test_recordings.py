@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from moco.build import build_source
-from moco.cli import main
+from moco.commands.main import main
 from moco.config.schema import Data
-from moco.data.recordings import in_order, read_recording
+from moco.data.readers.recordings import in_order, read_recording
 from moco.errors import MocoError
+from moco.runs.build import build_source
 from tests.fixtures import write_csv
 from tests.helpers import CPU, config, run
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from moco.build import build_source
-from moco.cli import main
+from moco.commands.main import main
 from moco.config.schema import Columns, Data
-from moco.data.splits import read_splits
-from moco.data.tables import read_table
-from moco.data.text.sentences import read_sentences
+from moco.data.readers.splits import read_splits
+from moco.data.readers.tables import read_table
+from moco.data.sources.sentences import read_sentences
 from moco.errors import MocoError
+from moco.runs.build import build_source
 from tests.fixtures import recipe_words, write_csv
 from tests.helpers import CPU, config, run
 

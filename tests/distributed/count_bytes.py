@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from moco.build import build_trainer
 from moco.distributed.job import join
+from moco.runs.build import build_trainer
 from tests.helpers import CPU, config, image_folder
 
 counted = Counter()

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from moco import checkpoint
-from moco.tracking.folder import RunFolder
+from moco.runs import checkpoint
+from moco.runs.folder import RunFolder
 from tests.distributed.launch import bare_ranks, ranks_of, torchrun
 from tests.helpers import finish, image_folder, run, wait_until, words
 from tests.methods.test_resume import assert_same_run

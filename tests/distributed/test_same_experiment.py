@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moco.tracking.folder import RunFolder
+from moco.runs.folder import RunFolder
 from tests.distributed.launch import torchrun
 from tests.fixtures import RECIPES, recipe_words
 from tests.helpers import assert_identical, finish, run, untimed

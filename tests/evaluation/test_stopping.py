@@ -11,7 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from moco.errors import Stopped
 from moco.evaluation import classifiers, geometry, ranking
-from moco.tracking.folder import RunFolder
+from moco.runs.folder import RunFolder
 from tests.distributed.launch import bare_ranks
 from tests.helpers import CPU, finish, run, untimed, words
 
@@ -28,7 +28,7 @@ SCORERS = {
 # Rank 0 never finishes its probe, and only the other rank gets the signal.
 ENDLESS_PROBE = """
 import os, pathlib, signal, sys, threading, time
-from moco.cli import main
+from moco.commands.main import main
 from moco.evaluation import classifiers
 def probe(*arguments):
     pathlib.Path("scoring").touch()

@@ -2,9 +2,9 @@ import signal
 
 import pytest
 
-from moco import checkpoint
 from moco.errors import Stopped
-from moco.tracking.folder import RunFolder
+from moco.runs import checkpoint
+from moco.runs.folder import RunFolder
 from moco.training.step import Learner
 from tests.helpers import assert_identical, run, untimed
 from tests.methods.cases import CASES

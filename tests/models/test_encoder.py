@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from moco.build import build_encoder
 from moco.errors import MocoError
 from moco.models.batchnorm import GroupedBatchNorm, Grouping
 from moco.models.encoder import Encoder, Tower, mlp
+from moco.runs.build import build_encoder
 from tests.helpers import CPU, config
 
 SPEC = {"kind": "image", "channels": 3, "size": 32}

@@ -15,15 +15,15 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from moco import load_backbone
-from moco.build import build_source
-from moco.cli import main
+from moco.commands.main import main
 from moco.config import recipes
 from moco.errors import MocoError
-from moco.evaluate import evaluate
 from moco.evaluation.published_probe import protocol_for
 from moco.models import vit
-from moco.start import start_backbone
-from moco.trained import load_trained
+from moco.runs.build import build_source
+from moco.runs.start import start_backbone
+from moco.runs.trained import load_trained
+from moco.studies.evaluate import evaluate
 from tests.helpers import CPU, config, image_folder, refused, run, take_steps, trainer, words
 
 FOLDER = "data.name=folder data.root=images train.steps=1"

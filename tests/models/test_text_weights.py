@@ -11,12 +11,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from moco import load_backbone
-from moco.cli import main
+from moco.commands.main import main
 from moco.config import recipes
 from moco.config.identity import differences
-from moco.data.text.tokens import Tokens
+from moco.data.sources.tokens import Tokens
 from moco.models.text import TextBackbone
-from moco.trained import load_trained
+from moco.runs.trained import load_trained
 from tests.fixtures import recipe_words
 from tests.helpers import CPU, config, refused, run, trainer, words
 

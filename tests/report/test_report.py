@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from moco.cli import main
-from moco.formats import read_json, write_json
-from moco.report.compare import Estimate
-from moco.tracking.folder import MANIFEST, RunFolder
+from moco.commands.main import main
+from moco.runs.folder import MANIFEST, RunFolder
+from moco.studies.report.compare import Estimate
+from moco.system.formats import read_json, write_json
 from tests.helpers import config, refused, run
 
 

@@ -4,7 +4,7 @@ import base64
 import re
 from pathlib import Path
 
-from moco.formats import write_json
+from moco.system.formats import write_json
 from tests.helpers import refused
 from tests.report.test_report import cells, changes_shown, make_sweep, reported
 from tests.sweep.test_sweep import results

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from torch.distributed.launcher.api import LaunchConfig
 
-from moco.sweep import launch
-from moco.sweep.grid import read_grid
-from moco.sweep.plan import plan
+from moco.studies.sweep import launch
+from moco.studies.sweep.grid import read_grid
+from moco.studies.sweep.plan import plan
 from tests.helpers import ROOT
 
 

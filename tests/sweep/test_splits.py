@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from moco import checkpoint
-from moco.cli import main
+from moco.commands.main import main
 from moco.config import recipes
-from moco.evaluate import evaluate
-from moco.formats import write_json
-from moco.run import train
-from moco.sweep import launch
-from moco.sweep.agent import for_agent
-from moco.tracking.folder import MANIFEST, RunFolder
+from moco.runs import checkpoint
+from moco.runs.folder import MANIFEST, RunFolder
+from moco.runs.train import train
+from moco.studies.evaluate import evaluate
+from moco.studies.sweep import launch
+from moco.studies.sweep.agent import for_agent
+from moco.system.formats import write_json
 from tests.helpers import image_folder, refused, words
 from tests.sweep.test_sweep import planned, results
 

@@ -7,13 +7,13 @@ from unittest.mock import MagicMock
 import pytest
 import wandb
 
-from moco.cli import main
+from moco.commands.main import main
 from moco.config import recipes
-from moco.sweep.grid import read_grid
-from moco.sweep.launch import slot_environments
-from moco.sweep.metric import named_metric
-from moco.sweep.plan import plan
-from moco.tracking.folder import RunFolder
+from moco.runs.folder import RunFolder
+from moco.studies.sweep.grid import read_grid
+from moco.studies.sweep.launch import slot_environments
+from moco.studies.sweep.metric import named_metric
+from moco.studies.sweep.plan import plan
 from tests.helpers import ROOT, finish, refused, start, wait_until, words
 
 

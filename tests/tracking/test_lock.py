@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from moco.errors import MocoError
-from moco.files import exclusive
+from moco.system.files import exclusive
 from tests.helpers import finish, start
 
 pytestmark = pytest.mark.filterwarnings("ignore:flock not supported")
@@ -43,7 +43,7 @@ def test_a_failure_under_the_lock_is_not_blamed_on_it():
 
 @pytest.mark.parametrize("has_flock", [True, False])
 def test_the_lock_dies_with_its_holder(monkeypatch, has_flock):
-    script = "import fcntl, os, pathlib\nfrom moco.files import exclusive\n"
+    script = "import fcntl, os, pathlib\nfrom moco.system.files import exclusive\n"
     if not has_flock:
         fail_flock(monkeypatch, errno.ENOSYS)
         script += f"def flock(*_): raise OSError({errno.ENOSYS}, '')\nfcntl.flock = flock\n"

@@ -1,7 +1,7 @@
 import pytest
 
-from moco.tracking.collapse import describe_collapse
-from moco.tracking.summary import summarise
+from moco.runs.collapse import describe_collapse
+from moco.runs.summary import summarise
 
 
 def spreads(*values):

@@ -8,11 +8,11 @@ from unittest.mock import MagicMock
 import pytest
 import wandb
 
-from moco import checkpoint
-from moco.cli import main
+from moco.commands.main import main
 from moco.errors import MocoError
-from moco.tracking.folder import RunFolder
-from moco.tracking.recorder import Recorder
+from moco.runs import checkpoint
+from moco.runs.folder import RunFolder
+from moco.runs.recorder import Recorder
 from tests.helpers import config, finish, run, start, words
 from tests.tracking.wandb_server import wandb_server
 
@@ -22,7 +22,7 @@ import json, logging, sys, wandb
 from pathlib import Path
 from moco.config import recipes
 from moco.config.parse import from_words
-from moco.tracking.remote import Remote
+from moco.runs.remote import Remote
 logging.getLogger("moco").setLevel("INFO")
 logging.getLogger("moco").addHandler(logging.StreamHandler(sys.stdout))
 Path("my run").mkdir(exist_ok=True)

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from moco.build import _compiles
 from moco.methods.batch import assemble, batch_inputs
+from moco.runs.build import _compiles
 from tests.data.test_augment import EVERYTHING
 from tests.helpers import take_steps, trainer
 from tests.recording import take_gpu_path

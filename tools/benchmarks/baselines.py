@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from moco.build import build_source
-from moco.device import DTYPES, tune_process
 from moco.models.backbones import image_backbone
 from moco.models.encoder import mlp
-from moco.private import dot_rows
+from moco.runs.build import build_source
+from moco.system.device import DTYPES, tune_process
+from moco.system.private import dot_rows
 from tools.benchmarks.ours import loss_problem, settings
 from tools.benchmarks.race import Work
 

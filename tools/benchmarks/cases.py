@@ -15,9 +15,9 @@ import torch
 from joblib import cpu_count
 from PIL import Image
 
-from moco.build import build_source
-from moco.device import peak_memory_mb
 from moco.evaluation import classifiers, features
+from moco.runs.build import build_source
+from moco.system.device import peak_memory_mb
 from tools.benchmarks import baselines, ours
 from tools.benchmarks.race import Pace, race
 
@@ -183,7 +183,7 @@ def startup(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
             f"Opening 2,000 and 20,000 images, {'streamed' if streamed else 'resident'}",
             f"{few:.3f} s, {many:.3f} s: {many / few:.1f}×",
         )
-    probe = "import sys; from moco.cli import main; main(['--help']); main(['train', 'no=1']); "
+    probe = "import sys; from moco.commands.main import main; main(['--help']); main(['train', 'no=1']); "
     probe += "print('torch' in sys.modules)"
     began = time.perf_counter()
     imported = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout.split()[-1]

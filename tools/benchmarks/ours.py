@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import moco.device
+import moco.system.device
 from moco import info_nce
-from moco.build import build_source, build_trainer, with_precision
 from moco.config import recipes
 from moco.config.parse import from_words
 from moco.config.schema import Config
 from moco.data.inputs import Inputs
 from moco.data.order import Order
 from moco.data.plan import Planner
-from moco.device import tune_process
 from moco.distributed.job import Job
+from moco.runs.build import build_source, build_trainer, with_precision
+from moco.system.device import tune_process
 from moco.training.step import Learner
 from tools.benchmarks.race import Work
 
@@ -78,7 +78,7 @@ def counts(words: list[str]) -> tuple[int, int]:
     Those are tensors made from arrays, and buffers that the host fills.
     """
     cpu = torch.device("cpu")
-    with patch.object(moco.device, "GPU_PATH", {"cpu"}):
+    with patch.object(moco.system.device, "GPU_PATH", {"cpu"}):
         _, learner = _learner([*words, "train.compile=false"], cpu)
         plans = learner.plans(range(1000, 1_000_000))
         for _ in range(2):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from moco.device import peak_memory_mb
+from moco.system.device import peak_memory_mb
 
 Work = tuple[Callable[[], Any], int]  # one step, and the samples that it handles
 Setup = Callable[[], Work]

@@ -5,9 +5,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.device import upload
 from moco.memory.bucket import Entries, FeatureBucket
 from moco.memory.staleness import Present
+from moco.system.device import upload
 
 
 class Policy(ABC):

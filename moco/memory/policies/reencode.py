@@ -11,7 +11,7 @@ from moco.losses.tiles import by_columns, column_blocks
 from moco.memory.bucket import FeatureBucket
 from moco.memory.policies.policy import Choice, PlannedPolicy, Policy
 from moco.memory.staleness import Present
-from moco.private import dot_rows
+from moco.system.private import dot_rows
 
 
 class Full(Policy):

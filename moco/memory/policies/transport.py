@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moco.device import upload
 from moco.memory.bucket import Entries, FeatureBucket
 from moco.memory.policies.policy import Choice, PlannedPolicy, real_rows, while_filling
+from moco.system.device import upload
 
 
 def fit_map(before: Tensor, after: Tensor, ridge: float) -> tuple[Tensor, Tensor]:

@@ -1,1 +1,0 @@
-"""Images: public sets, folders, and their augmentation."""

@@ -1,0 +1,209 @@
+"""One recording from a text or .npy file."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from moco.config.schema import Data
+from moco.data.notices import some
+from moco.data.readers.channels import choose_header, find_columns, is_channel, is_clock
+from moco.data.readers.delimited import Delimited, Grid, Row, error_at, read_text
+from moco.data.readers.numbers import is_number, parse_numbers
+from moco.errors import MocoError
+
+SUFFIXES = (".txt", ".csv", ".tsv", ".npy")
+_DEFAULTS = Data()
+
+
+class Recording(NamedTuple):
+    values: np.ndarray  # (T, C)
+    names: list[str]  # of the channels, if the file has them
+    unread: list[str]  # its other columns
+    skipped: int = 0  # empty rows between its readings
+
+
+def _is_reading(cell: str) -> bool:
+    """A number, or a missing one, which must be refused and not taken for a header."""
+    return is_number(cell) or bool(re.fullmatch(r"[-#]*(nan|inf|na|n/a|null)|#[a-z/0]+[!?]", cell.lower()))
+
+
+def _is_whole(row: Row) -> bool:
+    return all(re.fullmatch(r"-?\d*", cell) for cell in row.cells)
+
+
+def _open(path: Path) -> Delimited:
+    """Under the separator of the last line, since a title may hold any."""
+    text = read_text(path)
+    body = text.rstrip(' \t,;"\n')
+    last = text[body.rfind("\n") + 1 :].partition("\n")[0]
+    separator = next((mark for mark in ";\t|," if mark in last), None)
+    if not separator and " " in last.strip():
+        text = "\n".join("\t".join(line.split()) for line in text.split("\n"))
+    reading = Delimited(path, text, separator or "\t")
+    if not reading.opening:
+        raise MocoError(f"{path} is empty.")
+    return reading
+
+
+def _is_numbered_header(path: Path, rows: list[Row], data: Data) -> bool:
+    """Whether the first of `rows` is the 0, 1, 2 that pandas writes over columns without names."""
+    cells = rows[0].cells[: rows[0].width]
+    numbers = cells if cells[0] else cells[1:]  # it leaves the index unnamed
+    if numbers != list(map(str, range(len(numbers)))) or len(rows) < 2:
+        return False
+    if data.numbered_header is not None:
+        return data.numbered_header
+    fractions, long = not any(map(_is_whole, rows[1:])), len(numbers) > 2
+    if not cells[0] or fractions == long:
+        return not cells[0] or long
+    raise error_at(
+        path,
+        rows[0].line,
+        f"{', '.join(cells[:5])} could be readings, or column numbers. Set data.numbered_header to false or true.",
+    )
+
+
+def _layout(reading: Delimited, data: Data) -> tuple[int, int, list[list[str]]]:
+    """The first line of readings, the number of columns, and the rows above that could name them."""
+    rows = reading.opening
+
+    def kinds(row: Row) -> list[bool]:
+        return [_is_reading(cell) for cell in row.cells[: row.width]]
+
+    def holds_readings(row: Row) -> bool:
+        """Its first cell may be a date, or be spoilt. Only beside a time can numbers be the names of columns."""
+        if not any(kinds(row)) or (row.cells[0] and is_clock(row.cells[0])):
+            return False
+        like_the_last = row.width == rows[-1].width and (kinds(row)[-1] or kinds(row) == kinds(rows[-1]))
+        return kinds(row)[0] or not row.cells[0] or like_the_last
+
+    first = next((index for index, row in enumerate(rows) if holds_readings(row)), 0)
+    if not first or rows[first - 1].width < rows[first].width:  # no names stand above it
+        first += _is_numbered_header(reading.path, rows[first:], data)
+    width = rows[first].width
+    if first and width < rows[first - 1].width <= max(len(rows[first].cells), rows[-1].width):  # some cells are empty
+        width = rows[first - 1].width
+    # A title that a spreadsheet has padded is narrower than the readings.
+    headers = [[cell.lower() for cell in row.cells[:width]] for row in rows[:first] if row.width == width]
+    return rows[first].line, width, headers
+
+
+def _refuse_gaps(reading: Delimited, grid: Grid, gaps: np.ndarray, timed: bool) -> None:
+    """An empty row may be an instant without values, unless such a one would have shown its time or separators."""
+    steps = np.diff(grid.lines)
+    if timed or (len(steps) > 2 and (steps == 2).all()):  # some programs end each line twice
+        return
+    if len(grid.columns) > 1:
+        lines = reading.text.split("\n")
+        gaps = gaps[[reading.separator in lines[line - 1] for line in gaps]]
+    if len(gaps):
+        problem = "an empty row between readings may be a missing instant. Fill it in, or set data.empty_rows=skip."
+        raise error_at(reading.path, gaps[0], problem)
+
+
+def _refuse_decimal_commas(reading: Delimited, grid: Grid) -> None:
+    if reading.separator == "," and len(grid.columns) == 2:
+        halves = zip(grid.columns, (r"^-?\d+$", r"^\d+$"))
+        if all(pc.all(pc.match_substring_regex(cells, digits)).as_py() for cells, digits in halves):
+            raise MocoError(
+                f"{reading.path} could be two channels, or one with decimal commas. Add a header, or use points."
+            )
+
+
+def _choose(
+    path: Path, width: int, headers: list[list[str]], data: Data, trained: Sequence[str]
+) -> tuple[list[str], list[int]]:
+    """The header, if there is one, and the columns that are channels."""
+    wanted = data.channels or (trained if width > 1 else ())
+    for header in reversed(headers if wanted else []):
+        if columns := find_columns(header, wanted):
+            return header, columns
+    if data.channels and all(name.isdecimal() and 1 <= int(name) <= width for name in wanted):
+        return [], [int(name) - 1 for name in wanted]
+    header = choose_header(path, headers) if width > 1 or wanted else []
+    if wanted and (header or (data.channels and width != len(wanted))):
+        has = f"the columns {some(header, 30)}" if header else f"{width} columns without names"
+        raise MocoError(f"{path} has {has}, and not {some(wanted, 30)} (see data.channels).")
+    columns = [column for column in range(width) if not header or is_channel(header[column])]
+    if not columns:
+        raise MocoError(f"{path} has no column besides times and labels. Name its channels in data.channels.")
+    return header, columns
+
+
+def _recording(values: np.ndarray, width: int, header: list[str], columns: list[int], skipped: int = 0) -> Recording:
+    unread = [(header and header[column]) or str(column + 1) for column in sorted(set(range(width)) - set(columns))]
+    return Recording(values, [header[column] for column in columns if header], unread, skipped)
+
+
+def _read_columns(path: Path, data: Data, trained: Sequence[str]) -> Recording:
+    reading = _open(path)
+    first_line, width, headers = _layout(reading, data)
+    grid = reading.grid(first_line, width)
+    if not headers:
+        _refuse_decimal_commas(reading, grid)
+    header, columns = _choose(path, width, headers, data, trained)
+    gaps = grid.empty_lines[grid.empty_lines < grid.lines[-1]]
+    if len(gaps) and data.empty_rows == "stop":
+        _refuse_gaps(reading, grid, gaps, timed=any(map(is_clock, header)))
+
+    def numbers(column: int) -> np.ndarray:
+        name = (header and header[column]) or column + 1
+        advice = f" If the column {name} is no signal, name those that are in data.channels." * (width > 1)
+        return parse_numbers(grid.columns[column], lambda row, what: error_at(path, grid.lines[row], what + advice))
+
+    for column, name in enumerate(header if not (data.channels or trained) else ()):
+        cells = grid.columns[column]
+        # Temperature and a finger go by these names too.
+        if name in ("t", "index") and is_number(cells[0].as_py()) and (np.diff(numbers(column)) < 0).any():
+            raise MocoError(
+                f"{path}: the column {name} falls, so it may be no time. Name the signals in data.channels."
+            )
+    values = np.empty((len(grid.lines), len(columns)), dtype=np.float32)
+    with np.errstate(over="ignore"):
+        for channel, column in enumerate(columns):
+            values[:, channel] = numbers(column)
+    if not np.isfinite(values).all():
+        raise error_at(
+            path, grid.lines[np.isinf(values).any(1).argmax()], "a value is beyond 3e38. Scale the readings."
+        )
+    return _recording(values, width, header, columns, len(gaps))
+
+
+def _read_array(path: Path, data: Data) -> Recording:
+    try:
+        with path.open("rb") as file:
+            values = np.lib.format.read_array(file, allow_pickle=False)
+        if values.dtype.kind == "c":
+            raise TypeError("they are complex")
+        values = values.astype(np.float32)
+    except (ValueError, EOFError, TypeError) as error:
+        raise MocoError(f"{path} is not an array of real numbers: {error}") from error
+    if values.ndim in (1, 2) and values.size:
+        values = values.reshape(len(values), -1)
+        _, columns = _choose(path, values.shape[1], [], data, ())
+        if np.isfinite(chosen := values.take(columns, 1)).all():
+            return _recording(chosen, values.shape[1], [], columns)
+    raise MocoError(f"{path} must be an array (time, channels) of finite numbers.")
+
+
+def read_recording(path: Path, data: Data = _DEFAULTS, trained: Sequence[str] = ()) -> Recording:
+    """A row for each instant. The channels are `data.channels`, or else `trained`, or else all but times and labels."""
+    return _read_array(path, data) if path.suffix.lower() == ".npy" else _read_columns(path, data, trained)
+
+
+def in_order(path: str, recording: Recording, wanted: list[str]) -> np.ndarray:
+    """The values with their channels in the order of `wanted`, where both have names."""
+    values, names = recording.values, recording.names
+    if not names or not wanted or names == wanted:
+        return values
+    columns = find_columns(names, wanted)
+    if columns is None or len(names) != len(wanted):
+        raise MocoError(
+            f"{path} has the channels {', '.join(names)}, and not {', '.join(wanted)}. "
+            "Name those that all recordings share in data.channels."
+        )
+    return values[:, columns]

@@ -1,0 +1,1 @@
+"""From rows to views, for each kind of data."""

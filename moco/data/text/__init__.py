@@ -1,1 +1,0 @@
-"""Text: sentences, pairs, relations and captions."""

@@ -1,0 +1,130 @@
+"""`moco embed`: features and names for a folder's files or a table's rows."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
+
+import numpy as np
+
+from moco.config.parse import Settings
+from moco.data.readers import recordings
+from moco.data.format_one import as_trained
+from moco.data.readers import decode
+from moco.data.sources.hold import hold_images, unreadable
+from moco.data.readers.listing import find_files
+from moco.data.source import Items
+from moco.data.readers.tables import read_table
+from moco.data.sources import relations
+from moco.data.sources.sentences import read_sentences
+from moco.data.sources.tokens import Tokens
+from moco.data.sources.windows import Windows, read_alike
+from moco.system.device import tune_process, upload
+from moco.errors import MocoError
+from moco.evaluation.features import encode_items
+from moco.system.files import atomic, require_new
+from moco.runs.start import backbone_name
+from moco.runs.trained import Trained, load_trained
+
+log = logging.getLogger("moco")
+Named = tuple[Items, list[str]]
+_NEVER_CUT = 1024  # characters of a name
+
+
+def _files(trained: Trained, path: Path, suffixes: tuple[str, ...]) -> tuple[list[str], Path]:
+    return (find_files(path, suffixes, trained.config.data), path) if path.is_dir() else ([str(path)], path.parent)
+
+
+def _images(trained: Trained, path: Path) -> Named:
+    paths, base = _files(trained, path, decode.SUFFIXES)
+    if trained.config.data.bad_files == "skip":
+        paths = sorted(set(paths) - unreadable(paths, trained.config.data, trained.inputs[0]))
+    images, _ = hold_images(paths, trained.config, trained.device, trained.inputs[0])
+    return Items(len(paths), images.plain), [str(Path(name).relative_to(base)) for name in paths]
+
+
+def _series(trained: Trained, path: Path) -> Named:
+    paths, base = _files(trained, path, recordings.SUFFIXES)
+    windows = Windows(*read_alike(paths, trained.config.data, trained.inputs[0]), trained.device)
+    windows.announce()
+    names = [
+        f"{Path(paths[index]).relative_to(base)}:{start}" for index, start in zip(windows.recording, windows.offset)
+    ]
+    return windows.items(), names
+
+
+def _texts(trained: Trained, path: Path) -> Named:
+    config, side = trained.config, len(trained.inputs) - 1
+    if trained.inputs[side]["entities"]:
+        records = read_table(path, config.columns, relations.COLUMNS)
+        return relations.relation_tokens(records, config, trained.device).items(), records.texts("text")
+    if side and path.suffix.lower() != ".txt":
+        texts = read_table(path, config.columns, ("caption",)).texts("caption")
+    else:
+        texts = read_sentences(path, config).texts("text")
+    tokens = Tokens(texts, backbone_name(config, trained.inputs, side), config.data.max_tokens, trained.device)
+    return tokens.items(view=side), texts
+
+
+def _ids(trained: Trained, path: Path) -> list[Named]:
+    """Each user and each item that the table mentions, once."""
+    sides, found = ("user", "item"), []
+    table = read_table(path, trained.config.columns, sides).with_ids(trained.config.data, *sides)
+    for view, column in enumerate(sides):
+        index = {name: row for row, name in enumerate(trained.inputs[view]["names"])}
+        names = table.column(column).unique().to_pylist()
+        if unknown := next((name for name in names if name not in index), None):
+            row = table.column(column).index(unknown).as_py()
+            raise table.error(row, f"the {column} {unknown} was not in the training data.")
+        everyone = Items(len(index), lambda rows: upload(rows, trained.device), view)
+        found.append((everyone.take(np.array([index[name] for name in names])), [f"{column}:{name}" for name in names]))
+    return found
+
+
+def _read(trained: Trained, path: Path) -> list[Named]:
+    kinds = [spec["kind"] for spec in trained.inputs]
+    if kinds[0] == "image" and (len(kinds) == 1 or path.is_dir() or path.suffix.lower() in decode.SUFFIXES):
+        return [_images(trained, path)]
+    if kinds[0] == "series":
+        return [_series(trained, path)]
+    if path.is_dir():
+        raise MocoError(f"{path} is a folder, and this encoder reads a table. Name the file.")
+    return _ids(trained, path) if kinds[0] == "id" else [_texts(trained, path)]
+
+
+def _name_arrays(names: list[str]) -> dict[str, np.ndarray]:
+    """NumPy pads every string to the longest, so a name far longer than the rest is cut, and kept whole apart."""
+    width = max(_NEVER_CUT, 8 * sum(map(len, names)) // len(names))
+    long = {row: name for row, name in enumerate(names) if len(name) > width}
+    if not long:
+        return {"names": np.array(names)}
+    log.warning("%d of the names are cut to %d characters. `long_names` has them whole.", len(long), width)
+    return {"names": np.array(names, dtype=f"U{width}"), "long_names": np.array(json.dumps(long, ensure_ascii=False))}
+
+
+def _write_arrays(out: Path, arrays: dict[str, np.ndarray]) -> None:
+    """An .npz in which only text is compressed: it is mostly padding, and features would gain little."""
+    with atomic(out) as file, ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            archive.compression = ZIP_DEFLATED if array.dtype.kind == "U" else ZIP_STORED
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def embed(run: Path, path: Path, out: Path, overrides: Settings) -> None:
+    if not path.exists():
+        raise MocoError(f"{path} does not exist.")
+    require_new(out)
+    trained = load_trained(run, overrides, {"train.precision": "fp32", "data.stream": True})
+    if trained.inputs[0]["kind"] != "image":  # the types of file that a run listed mattered only for its split
+        trained = replace(trained, config=as_trained(trained.config, trained.inputs[0]))
+    tune_process(trained.device, trained.config.train.precision)
+    parts = _read(trained, path)
+    names = [name for _, some in parts for name in some]
+    if not names:
+        raise MocoError(f"{path} holds nothing to encode.")
+    encoded = [encode_items(trained.encoder, items, trained.config.eval.layer).numpy() for items, _ in parts]
+    features = encoded[0] if len(encoded) == 1 else np.concatenate(encoded)
+    _write_arrays(out, {"features": features, **_name_arrays(names)})
+    log.info("Wrote %d × %d features to %s", *features.shape, out)

@@ -1,0 +1,60 @@
+"""What the terminal shows of a run: a bar, or now and then a line where there is no terminal."""
+
+import logging
+import time
+from datetime import timedelta
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.text import Text
+
+from moco.runs.collapse import ADVICE, ALARM, Watch
+from moco.runs.folder import Row
+
+log = logging.getLogger("moco")
+_SHOWN = {
+    "loss": "loss {:.3f}",
+    "chance": "(chance {:.3f})",
+    "pair_accuracy": " pairs {:.0f}%",
+    "spread": " spread {:.2f}",
+    "queue_fill": " queue {:.0%}",
+    "data_wait": " data wait {:.0%}",
+    "samples_per_second": " {:,.0f} samples/s",
+}
+_SECONDS_BETWEEN_LINES = 10
+
+
+def describe_scores(scores: Row) -> str:
+    return "  ".join(f"{name} {value:.2f}" for name, value in scores.items() if "skipped" not in name or value)
+
+
+class Display:
+    def __init__(self, first_step: int, steps: int) -> None:
+        self.first_step, self.steps = first_step, steps
+        self._began = self._last_line = time.monotonic()
+        self._collapse = Watch()
+        console = Console()
+        columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "elapsed", TimeRemainingColumn(), "left")
+        self._bar = Progress(*columns, console=console, speed_estimate_period=300)
+        self._task = self._bar.add_task("", total=steps, completed=first_step)
+        self._live = Live(self._bar, console=console, refresh_per_second=2) if console.is_terminal else None
+        if self._live:
+            self._live.start()
+
+    def show(self, row: Row) -> None:
+        step, now = row["step"], time.monotonic()
+        line = " ".join(form.format(row[name]) for name, form in _SHOWN.items() if name in row)
+        if self._live:
+            self._bar.update(self._task, completed=step)
+            self._live.update(Group(self._bar, Text(line)))
+        elif step > self.first_step and (now - self._last_line > _SECONDS_BETWEEN_LINES or step == self.steps):
+            left = (now - self._began) * (self.steps - step) / (step - self.first_step)
+            log.info("step %d/%d  %s  %s left", step, self.steps, line, timedelta(seconds=round(left)))
+            self._last_line = now
+        if self._collapse.alarms(row):
+            log.warning("%s at step %d: their spread is %.4f. %s", ALARM, step, row["spread"], ADVICE)
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()

@@ -1,0 +1,94 @@
+"""A tower's backbone as a run starts it: from scratch, from published weights, or from `model.weights`."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from moco.runs import checkpoint
+from moco.config.schema import Config, Model
+from moco.errors import MocoError
+from moco.models.backbones import OWN_BACKBONES, Spec, create_backbone
+from moco.models.sentence_layout import read_layout
+from moco.models.timm_models import published_settings
+from moco.models.pretrained import model_file
+from moco.runs.weights import Weights, load_exactly, read_export, read_weights, stock_model
+
+_SAME_NETWORK = {"moco_v3_vit_base": "vit_base_patch16_224"}
+
+
+def backbone_name(config: Config, inputs: list[Spec], side: int) -> str:
+    return config.model.text_backbone if side and inputs[side]["kind"] == "text" else config.model.backbone
+
+
+def _network(name: str) -> str:
+    return _SAME_NETWORK.get(name, name.partition(".")[0])
+
+
+def require_as_trained(weights: Weights, model: Model, spec: Spec, origin: Path) -> None:
+    """Tensors of the right names and shapes may still belong to another network, or to other inputs."""
+    before = weights.spec
+    if before and before["kind"] != spec["kind"]:
+        raise MocoError(f"model.weights: {origin} reads {before['kind']} data, and this is {spec['kind']} data.")
+    if spec["kind"] == "image" and before:
+        name, stem = weights.model.get("backbone", model.backbone), weights.model.get("small_stem", model.small_stem)
+        # A hub's or a folder's name says nothing of the network.
+        if ":" not in name + model.backbone and _network(name) != _network(model.backbone):
+            raise MocoError(f"{origin} was trained as {name}, not {model.backbone}. Set model.backbone={name}.")
+        if stem != model.small_stem:
+            raise MocoError(f"{origin} has another first layer. Set model.small_stem={str(stem).lower()}.")
+    names, now = before.get("names"), spec.get("names")
+    if names and now and names != now and (spec["kind"] == "id" or sorted(names) == sorted(now)):
+        raise MocoError(f"model.weights: {origin} has other ids or channels, or another order: {', '.join(names[:8])}.")
+
+
+def _require_whole_patches(backbone: nn.Module, name: str, size: int) -> None:
+    layer = getattr(getattr(backbone, "patch_embed", None), "proj", None)
+    if not isinstance(layer, nn.Conv2d) or layer.kernel_size != layer.stride or layer.padding != (0, 0):
+        return
+    patch, pads = layer.stride[0], getattr(backbone.patch_embed, "dynamic_img_pad", False)
+    if size % patch and not pads and (name in OWN_BACKBONES or size != published_settings(name)["input_size"][-1]):
+        raise MocoError(
+            f"model.backbone={name} reads patches of {patch} pixels, and would never see the last {size % patch} rows "
+            f"and columns of a view of {size}. Set data.size={size + patch - size % patch}."
+        )
+
+
+def _load_dense(layers: nn.Module, name: str) -> None:
+    for layer, folder in zip(layers.children(), read_layout(name).dense):
+        if path := model_file(name, f"{folder}/model.safetensors"):
+            load_exactly(layer, read_export(path)[0], path)
+        elif path := model_file(name, f"{folder}/pytorch_model.bin"):
+            load_exactly(layer, checkpoint.read_tensors(path), path)
+        else:
+            raise MocoError(f"The text model {name} has no weights for its dense layer in {folder}.")
+
+
+@torch.no_grad()
+def _unit_gains(backbone: nn.Module) -> None:
+    for layer in backbone.modules():
+        if isinstance(layer, nn.BatchNorm2d) and layer.affine and not layer.weight.any():
+            layer.weight.fill_(1)
+
+
+def start_backbone(config: Config, inputs: list[Spec], side: int, initialise: bool) -> nn.Module:
+    """Without `initialise`, only its shape matters: a checkpoint is about to be loaded."""
+    model, spec, name = config.model, inputs[side], backbone_name(config, inputs, side)
+    warm = Path(model.weights) if initialise and model.weights and side == 0 else None
+    pretrained = initialise and not warm and (model.pretrained or (side > 0 and spec["kind"] == "text"))
+    if pretrained and model.small_stem and spec["kind"] == "image":
+        raise MocoError(
+            "model.small_stem would replace the first layer of the published weights with a random one. "
+            "Set model.small_stem=false (and data.size to enlarge small images), or model.pretrained=false."
+        )
+    backbone = create_backbone(name, spec, pretrained, model.small_stem, model.pooling)
+    if warm:
+        require_as_trained(weights := read_weights(warm), model, spec, warm)
+        load_exactly(stock_model(backbone), weights.tensors, warm)
+    elif initialise and spec["kind"] == "image":
+        _require_whole_patches(backbone, name, spec["size"])
+        if not pretrained and not model.zero_gains:
+            _unit_gains(backbone)
+    elif pretrained and spec.get("dense"):
+        _load_dense(backbone.get_submodule("model.after_pooling"), name)
+    return backbone

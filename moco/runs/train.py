@@ -1,0 +1,121 @@
+"""`moco train`: claim a run folder, start or resume, and sum up."""
+
+import logging
+from contextlib import ExitStack
+
+import torch
+
+from moco.runs import checkpoint
+from moco.runs.build import build_source, build_trainer, with_precision
+from moco.config.parse import amend
+from moco.config.schema import Config
+from moco.data import ledger
+from moco.system.device import choose_device, device_name, peak_memory_mb, tune_process
+from moco.distributed.collectives import world_size
+from moco.distributed.job import Job, join, local_rank
+from moco.errors import MocoError
+from moco.system.files import exclusive
+from moco.system.formats import write_json
+from moco.runs.folder import Row, RunFolder
+from moco.runs.recorder import Recorder
+from moco.runs.remote import answer_agent
+from moco.runs.summary import provenance, summarise
+from moco.training.loop import Trainer
+from moco.training.step import divergence
+
+log = logging.getLogger("moco")
+
+
+def train(config: Config) -> Row:
+    """Train as `config` says, or continue, and return the summary (on rank 0)."""
+    device, folder = choose_device(config.train.device, local_rank()), RunFolder(config.out or "")
+    with join(device) as job, ExitStack() as held:
+
+        def claim() -> tuple[Config, bool, bool]:
+            held.enter_context(exclusive(folder.path))
+            earlier = folder.saved_config(config)
+            settled = amend(config, {"train.precision": earlier.train.precision}) if earlier else config
+            return with_precision(settled, device), folder.finished, folder.checkpoint.exists()
+
+        resolved, finished, started = job.on_leader(claim)
+        if finished:
+            job.on_leader(lambda: _require_same_data(resolved, folder))
+            log.info("%s is finished already. To train again, choose another `out`.", folder.path)
+            if job.leads:
+                answer_agent(resolved, folder)
+            return folder.summary() if job.leads else {}
+        if job.leads and not started and folder.rows():
+            raise MocoError(f"{folder.path} has metrics but has lost its checkpoint. Choose another `out`.")
+        tune_process(device, resolved.train.precision)
+        saved = checkpoint.load(folder.checkpoint) if started else None
+        trainer = build_trainer(resolved, device, job, saved)
+        tracking, saved = saved["tracking"] if saved else {}, None
+        _announce(resolved, trainer, folder)
+        with ledger.noting_unreadable(folder.path, trainer.learner.planner.source):
+            summary = _lead(resolved, trainer, folder, tracking) if job.leads else _follow(trainer)
+        job.largest(0)  # nobody leaves before rank 0 has written everything
+        return summary
+
+
+def _require_same_data(config: Config, folder: RunFolder) -> None:
+    saved = checkpoint.load(folder.checkpoint) if folder.checkpoint.exists() else None
+    source = build_source(config, torch.device("cpu"), like=saved["inputs"][0] if saved else None)
+    ledger.require_same_data(folder.path, source, saved)
+
+
+def _announce(config: Config, trainer: Trainer, folder: RunFolder) -> None:
+    planner = trainer.learner.planner
+    log.info("%s %s", f"Resuming at step {trainer.step} in" if trainer.step else "Training in", folder.path)
+    log.info(
+        "%d samples, %d steps, global batch %d (%d on each of %d × %s, BatchNorm groups of %d), %s",
+        *(planner.source.size, trainer.order.steps, planner.size, planner.size // world_size(), world_size()),
+        *(device_name(planner.device), config.group_size, config.train.precision),
+    )
+
+
+def _follow(trainer: Trainer) -> Row:
+    trainer.run(record=lambda row, scores: None, save=lambda: _agree(trainer.job))
+    return {}
+
+
+def _agree(job: Job) -> None:
+    """Wait for rank 0's checkpoint. Once any rank exits, torchrun starts to end the others."""
+    job.largest(0)
+
+
+def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) -> Row:
+    source, device = trainer.learner.planner.source, trainer.learner.device
+    folder.write_config(config)
+    ledger.write_ledger(folder.path, source)
+    recorder = Recorder(config, folder, trainer.step, trainer.order.steps, tracking)
+
+    def save() -> None:
+        state = trainer.state_dict()
+        if not checkpoint.is_finite(state):
+            raise divergence(trainer.step, "some weights are")
+        about = {"config": config.model_dump(), "inputs": source.inputs, "fingerprint": source.fingerprint}
+        checkpoint.save(folder.checkpoint, {**state, **about, "tracking": recorder.state_dict()})
+        _agree(trainer.job)
+
+    summary = None
+    try:
+        trainer.run(recorder.record, save)
+        summary = summarise(folder.rows(), trainer.scores) | trainer.pace.overall()
+        if passes := trainer.learner.passes:
+            summary["encodings_per_sample"] = passes + summary.get("refresh_samples", 0) / trainer.pace.samples
+        summary |= {
+            "captured": trainer.captured,
+            "peak_memory_mb": peak_memory_mb(device),
+            "uses_labels": config.uses_labels,
+            "batch_size": config.train.batch_size,
+            "processes": world_size(),
+            "device": device_name(device),
+            **ledger.describe(source, config),
+            **provenance(),
+        }
+        write_json(folder.details_file, {"scores": trainer.scores, **trainer.evaluator.state})
+        write_json(folder.summary_file, summary)
+    finally:
+        recorder.close(summary)
+    log.info("Finished. For plots: moco report %s", folder.path)
+    return summary

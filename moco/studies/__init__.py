@@ -1,0 +1,1 @@
+"""Many runs, or one under other conditions: sweeps, scores and reports."""

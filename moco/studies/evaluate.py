@@ -1,0 +1,133 @@
+"""`moco eval`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from moco.config.identity import short_hash
+from moco.config.parse import Settings, amend
+from moco.config.rules import metrics_for
+from moco.config.schema import Config
+from moco.data import ledger
+from moco.data.format_one import STAMP
+from moco.data.notices import some
+from moco.data.source import Retrieval, Source
+from moco.data.sources.interactions import require_same_ids
+from moco.errors import MocoError
+from moco.evaluation import published_probe
+from moco.evaluation.evaluator import Evaluator
+from moco.runs.build import build_source
+from moco.runs.trained import Trained, load_trained
+from moco.studies.report.page import details_section, page
+from moco.system.device import tune_process
+from moco.system.files import write_text
+from moco.system.formats import write_json
+
+log = logging.getLogger("moco")
+
+
+def _every_metric(config: Config, source: Source) -> list[str]:
+    prompts = isinstance(source.benchmark, Retrieval) and source.benchmark.class_names
+    return [name for name in metrics_for(config) if name != "zero_shot" or prompts]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    before = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(before)
+
+
+def _is_ours(path: Path, trained: Trained) -> bool:
+    """A run, its checkpoint or its export. Nothing is known of the data behind other weights."""
+    return trained.step is not None or path.suffix.lower() == ".safetensors"
+
+
+def _recall(trained: Trained, own: Config, source: Source) -> np.ndarray | None:
+    """The keys of what an encoder without a ledger was trained on: its data is read again, here or where it was."""
+    like = trained.inputs[0]
+    for root in dict.fromkeys([own.data.root, trained.config.data.root]):
+        with suppress(MocoError, OSError):
+            config = amend(own, {"data.root": root})
+            same = (config.data, config.columns) == (trained.config.data, trained.config.columns)
+            then = source if same else build_source(config, torch.device("cpu"), like)
+            if STAMP in like:
+                intact = like[STAMP] == ledger.data_fingerprint(then)
+            else:  # an export of format 1 has no fingerprint
+                intact = trained.fingerprint in (None, then.fingerprint)
+            if intact and then.census:
+                return then.census.trained_keys
+    return None
+
+
+def _refuse_trained_on(path: Path, trained: Trained, source: Source, other_data: bool) -> None:
+    if not (census := source.census):
+        return
+    if record := ledger.read_ledger(path) if path.is_dir() else None:
+        keys: np.ndarray | None = record.trained
+    else:
+        with _quietly():
+            own = load_trained(path, {}, {"eval.metrics": []}).config
+            keys, other_data = _recall(trained, own, source), own.data.root != trained.config.data.root
+    changed = ledger.changes(record.inventory, census.inventory) if record and not other_data else ""
+    since = f"The data has changed since training: {changed}."
+    if keys is None:
+        unknown = f"{path} has no record of its samples, and the data that it was trained on has changed or is gone"
+        if census.drawn and not other_data:
+            raise MocoError(f"{unknown}. Drawn again, the {census.split} split could hold some. Restore the data.")
+        log.warning("%s. The %s split cannot be checked against them.", unknown, census.split)
+    elif len(rows := census.scored_among(keys)):
+        names = some([census.inventory.name(row) for row in rows[:3]])
+        advice = "Score another split (data.held_out) or other data (data.root), or train again without them."
+        raise MocoError(
+            f"{path} was trained on {len(rows):,} of the {len(census.scored):,} samples of this {census.split} split, "
+            f"such as {names}.\n{f'{since} Restore it.' if changed else advice}"
+        )
+    elif changed:
+        log.warning("%s", since)
+
+
+def evaluate(path: Path, overrides: Settings) -> dict[str, float]:
+    trained = load_trained(path, overrides, {"eval.metrics": []})
+    config, device = trained.config, trained.device
+    if config.data.root == str(path.absolute()):
+        raise MocoError(f"{path} names no data. Set data.root to a folder with train/ and val/ class folders.")
+    if config.data.root and not Path(config.data.root).exists():
+        raise MocoError(f"data.root: {config.data.root} does not exist. Set it to the data to evaluate on.")
+    if config.eval.probe == "imagenet":  # its views are not those that alignment is measured on
+        config = amend(config, published_probe.AUGMENT | {"eval.metrics": config.eval.metrics or ["linear"]})
+    tune_process(device, config.train.precision)
+    ours = _is_ours(path, trained)
+    source = build_source(config, device, like=trained.inputs[0] if ours else trained.inputs[0] | {STAMP: ""})
+    if source.benchmark is None:
+        raise MocoError(f"{config.data.root} has no held-out split with labels or scores (see docs/data.md).")
+    if trained.inputs[-1]["kind"] == "id":
+        require_same_ids("item", trained.inputs[-1]["names"], source.inputs[-1].get("names", []))
+    if ours:
+        _refuse_trained_on(path, trained, source, other_data=bool({"data.root", "data.name"} & overrides.keys()))
+    config = amend(config, {"eval.metrics": config.eval.metrics or _every_metric(config, source)})
+    evaluator = Evaluator(config, source, device, picture="eval.metrics" not in overrides)
+    scores = evaluator(trained.encoder, trained.step or 0)
+    about = ledger.describe(source, config)
+    log.info("Scores on the %s split:", about["split"])
+    for name, value in scores.items():
+        log.info("%-24s %8.2f", name, value)
+    for first, second, count in evaluator.state.get("confused", []):
+        log.info("confused: %s / %s, %d times", first, second, count)
+
+    # Named for what was evaluated, so that only a repeat of the same evaluation replaces a result.
+    name = f"eval-{short_hash([overrides, trained.step, about])}"
+    stem = path / name if path.is_dir() else path.with_name(f"{path.name}.{name}")
+    result = {"settings": overrides, "step": trained.step, **about, "scores": scores}
+    write_json(Path(f"{stem}.json"), result | evaluator.state)
+    section = details_section(f"Evaluation on the {about['split']} split", scores, evaluator.state)
+    write_text(Path(f"{stem}.html"), page(path.resolve().name, [section]))
+    log.info("Wrote %s.json and .html", stem)
+    return scores

@@ -1,0 +1,135 @@
+"""Trials grouped over seeds, ranked by a quality metric, and the difference between two groups."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean, stdev
+
+from scipy import stats
+
+from moco.config.parse import Settings
+from moco.studies.report.results import Result
+from moco.studies.sweep.metric import QUALITY
+from moco.studies.sweep.plan import describe
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    margin: float | None  # half of the 95% t interval; None from one value
+
+    @staticmethod
+    def of(values: Sequence[float]) -> "Estimate":
+        count = len(values)
+        margin = float(stats.t.ppf(0.975, count - 1)) * stdev(values) / math.sqrt(count) if count > 1 else None
+        return Estimate(fmean(values), margin)
+
+    @property
+    def verdict(self) -> str:
+        """For a difference: whether its interval excludes 0."""
+        if self.margin is None:
+            return "one seed cannot tell this from noise"
+        return "beyond seed noise" if abs(self.mean) > self.margin else "within seed noise"
+
+    @property
+    def signed(self) -> str:
+        return "+" * (self.mean > 0) + str(self)
+
+    def __str__(self) -> str:
+        return f"{self.mean:.2f}" + ("" if self.margin is None else f" ± {self.margin:.2f}")
+
+
+@dataclass(frozen=True)
+class Arm:
+    """Trials that differ by seed alone."""
+
+    values: Settings
+    results: list[Result]
+
+    @property
+    def uses_labels(self) -> bool:
+        return any(result.config.uses_labels for result in self.results if result.config)
+
+    @property
+    def split(self) -> str:
+        """Empty until a trial has started."""
+        return next((result.split for result in self.results if result.split), "")
+
+    @property
+    def chooses(self) -> bool:
+        """A best setting picked on the test split would flatter its own score."""
+        return self.split == "validation"
+
+    @property
+    def name(self) -> str:
+        return (describe(self.values) or "this setting") + " (uses labels)" * self.uses_labels
+
+    def by_seed(self, key: str) -> dict[int, float]:
+        return {r.config.seed: r.summary[key] for r in self.results if r.config and r.summary.get(key) is not None}
+
+    def estimate(self, key: str) -> Estimate | None:
+        found = list(self.by_seed(key).values())
+        return Estimate.of(found) if found else None
+
+    def mean(self, key: str) -> float:
+        """0 for what the method does not log."""
+        return fmean(self.by_seed(key).values() or [0])
+
+    def without(self, key: str) -> Settings:
+        return {name: value for name, value in self.values.items() if name != key}
+
+
+def group_arms(results: list[Result]) -> list[Arm]:
+    arms: dict[str, Arm] = {}
+    for result in results:
+        values = {key: value for key, value in result.values.items() if key != "seed"}
+        arms.setdefault(repr(values), Arm(values, [])).results.append(result)
+    return list(arms.values())
+
+
+def quality_metric(results: list[Result], named: str | None = None) -> str | None:
+    """The metric that a sweep file named, or the first quality metric that the settings ask for, or any measured."""
+    asked = [name for result in results if result.config for name in result.config.eval.metrics]
+    measured = {name for result in results for row in result.rows[:1] for name in row}
+    return next((name for name in (named, *asked, *QUALITY) if name in QUALITY and name in measured), None)
+
+
+def ranked(arms: list[Arm], metric: str | None) -> list[Arm]:
+    """Best first on validation, then those on test in the grid's order. Those that used labels follow the others."""
+
+    def place(arm: Arm) -> tuple[bool, bool, float]:
+        estimate = arm.estimate(metric) if metric and arm.chooses else None
+        return not arm.chooses, arm.uses_labels, -estimate.mean if estimate else math.inf
+
+    return sorted(arms, key=place)
+
+
+def leagues(arms: list[Arm], metric: str) -> list[list[Arm]]:
+    """The scored arms, ranked, in groups that can fairly be compared."""
+    scored = (arm for arm in ranked(arms, metric) if arm.by_seed(metric))
+    return [list(league) for _, league in groupby(scored, lambda arm: (arm.split, arm.uses_labels))]
+
+
+def chosen(arms: list[Arm], metric: str | None) -> list[Arm]:
+    """The best on validation: one without labels and one with, where the sweep has both."""
+    return [best for best, *_ in leagues(arms, metric) if best.chooses] if metric else []
+
+
+def splits(arms: list[Arm]) -> str:
+    """As in 'scored on the …'."""
+    names = sorted({arm.split for arm in arms} - {""}, reverse=True)
+    return " and ".join(names) + (" splits" if len(names) > 1 else " split")
+
+
+def difference(first: Arm, second: Arm, metric: str) -> Estimate:
+    """Paired by seed where the seeds match, since a seed fixes initial weights and batches; else Welch's interval."""
+    a, b = first.by_seed(metric), second.by_seed(metric)
+    if a.keys() == b.keys():
+        return Estimate.of([a[seed] - b[seed] for seed in a])
+    gap = fmean(a.values()) - fmean(b.values())
+    if min(len(a), len(b)) < 2:
+        return Estimate(gap, None)
+    return Estimate(
+        gap, float(stats.ttest_ind([*a.values()], [*b.values()], equal_var=False).confidence_interval().high) - gap
+    )

@@ -1,0 +1,43 @@
+"""What can fairly be said of a sweep, in sentences."""
+
+from collections.abc import Iterator
+
+from moco.studies.report.changes import changes
+from moco.studies.report.choice import verdicts
+from moco.studies.report.compare import Arm
+from moco.studies.report.results import Result
+from moco.studies.sweep.plan import describe
+
+
+def _idle_keys(arms: list[Arm], metric: str) -> Iterator[str]:
+    pairs = changes(arms, metric)
+    for key in dict.fromkeys(change.key for change in pairs):
+        if all(change.is_idle(metric) for change in pairs if change.key == key):
+            yield f"{key} had no effect: each seed gave the same losses and scores for all its values."
+
+
+def _unequal_work(done: list[Result]) -> Iterator[str]:
+    conditions = {
+        "batch size": {r.summary["batch_size"] for r in done},
+        "steps": {r.summary["steps"] for r in done},
+        "encoding cost": {round(r.summary["encodings_per_sample"], 1) for r in done},
+        "data": {(r.config.data.name, r.config.data.root, r.config.data.held_out) for r in done if r.config},
+    }
+    if unequal := [name for name, found in conditions.items() if len(found) > 1]:
+        yield f"The compared trials differ in {' and '.join(unequal)}, so they did not do equal work."
+
+
+def findings(arms: list[Arm], metric: str | None) -> list[str]:
+    if metric is None:
+        lines = ["No quality metric has been measured, so nothing is ranked. Loss cannot rank runs."]
+    else:
+        lines = [*verdicts(arms, metric), *_idle_keys(arms, metric)]
+    results = [result for arm in arms for result in arm.results]
+    done = [result for result in results if result.summary and result.config]
+    lines += _unequal_work(done)
+    for result in results:
+        if result.folder.status == "failed":
+            lines.append(f"{describe(result.values)} failed: {result.folder.failure_file.read_text('utf-8').strip()}")
+    if len(done) < len(results):
+        lines.append(f"Finished so far: {len(done)} of {len(results)}. Only finished runs count in the table.")
+    return lines

@@ -1,0 +1,81 @@
+"""`moco sweep`."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from moco.errors import MocoError
+from moco.runs.folder import MANIFEST
+from moco.studies.sweep.grid import read_grid
+from moco.studies.sweep.launch import run_trials, slot_environments, visible_gpus
+from moco.studies.sweep.metric import named_metric
+from moco.studies.sweep.plan import Trial, plan
+from moco.studies.sweep.reuse import copy_twin, find_twin
+from moco.studies.sweep.split import default_split
+from moco.studies.sweep.survey import Survey
+from moco.system.files import exclusive
+from moco.system.formats import write_json
+
+log = logging.getLogger("moco")
+_ARRAY_PATIENCE = 600  # seconds that one task of an array waits for another's turn at the shared files
+
+
+def _options(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser("moco sweep", allow_abbrev=False, add_help=False)
+    for flag in ("--dry-run", "--reuse"):
+        parser.add_argument(flag, action="store_true")
+    for number in ("--jobs", "--nproc", "--trial"):
+        parser.add_argument(number, type=int)
+    options, rest = parser.parse_known_args(words)
+    if any(count is not None and count < 1 for count in (options.jobs, options.nproc)):
+        raise MocoError("--jobs and --nproc must be at least 1.")
+    return options, rest
+
+
+def _splits(trials: list[Trial]) -> str:
+    return " and ".join(dict.fromkeys(trial.config.data.held_out for trial in trials))
+
+
+def sweep(words: Sequence[str]) -> None:
+    options, rest = _options(words)
+    first, rest = (rest[0], rest[1:]) if rest and "=" not in rest[0] else (None, rest)
+    processes, alone = options.nproc or 1, options.trial is None
+    (name, grid), survey = read_grid(first, rest), Survey()
+    root, trials = plan(name, grid, processes)
+    metric = named_metric(first, rest, [trial.config for trial in trials])
+    if not alone and not 0 <= options.trial < len(trials):
+        raise MocoError(f"--trial={options.trial}: this sweep has trials 0 to {len(trials) - 1}.")
+    if root.exists() or not options.dry_run:  # the data is opened only once the settings have been accepted
+        root, trials = plan(name, grid, processes, survey.can_validate)
+    if options.dry_run:
+        for index, trial in enumerate(trials):
+            log.info("%4d  %-10s %s", index, trial.folder.status, trial)
+        log.info("%d trials in %s, scored on %s", len(trials), root, _splits(trials))
+        return
+    from moco.studies.sweep.conclude import conclude
+
+    def turn() -> AbstractContextManager[None]:
+        return nullcontext() if alone else exclusive(root, _ARRAY_PATIENCE)
+
+    mine = trials if alone else [trials[options.trial]]
+    survey.require_unchanged((trial.config, trial.folder) for trial in trials)
+    twins = [(trial, find_twin(root, trial, survey)) for trial in mine if options.reuse]
+    with exclusive(root) if alone else nullcontext():
+        with turn():
+            listed = {trial.folder.path.name: trial.values for trial in trials}
+            write_json(root / MANIFEST, {"trials": listed, "metric": metric, "default_split": default_split(root)})
+            for trial, twin in twins:
+                if twin and not trial.folder.path.exists():
+                    copy_twin(root, trial, twin)
+        unfinished = [trial for trial in mine if not trial.folder.finished]
+        log.info("%d of %d trials to run in %s, scored on %s", len(unfinished), len(trials), root, _splits(trials))
+        gpus = [] if trials[0].config.train.device == "cpu" else visible_gpus()
+        jobs = options.jobs or max(1, len(gpus) // processes) if alone else 1
+        slots = slot_environments(jobs, processes, gpus)
+        run_trials(unfinished, slots, processes, lambda done: survey.require_unchanged([(done.config, done.folder)]))
+        with turn():
+            upload = bool(unfinished) and (alone or all(trial.folder.finished for trial in trials))
+            conclude(root, trials, survey, upload)
+    if failed := [trial for trial in mine if not trial.folder.finished]:
+        raise MocoError(f"{len(failed)} of {len(mine)} trials failed. The same command tries them again.")

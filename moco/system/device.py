@@ -1,0 +1,133 @@
+"""What differs between a CPU and a GPU."""
+
+import ctypes
+import platform
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moco.errors import MocoError
+from moco.system.private import cpu_has_bf16
+
+T = TypeVar("T")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Device types that take the code written for GPUs: few, large operations, and no value read back. That code is right
+# on a CPU too, only slower, so tests and benchmarks add "cpu".
+GPU_PATH = {"cuda"}
+
+
+def on_gpu_path(device: torch.device) -> bool:
+    return device.type in GPU_PATH
+
+
+def choose_device(setting: str, local_rank: int = 0) -> torch.device:
+    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(setting.partition(":")[2] or 0) + local_rank
+    if index >= torch.cuda.device_count():
+        raise MocoError(
+            f"train.device={setting} needs GPU {index}, and this machine shows {torch.cuda.device_count()}. "
+            "Start one process a GPU, or set train.device=cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_precision(setting: str, device: torch.device) -> str:
+    if setting != "auto":
+        return setting
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    return "bf16" if cpu_has_bf16() else "fp32"
+
+
+def tune_process(device: torch.device, precision: str) -> None:
+    """Process-wide speed settings, for the commands. The library parts never call this."""
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = precision != "fp32"
+        torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
+    elif platform.libc_ver()[0] == "glibc":
+        # glibc hands each large activation back to the kernel, and the next step faults its pages in again.
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
+
+
+def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Host values on the device, without waiting for it."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def beside(work: Callable[[], T], device: torch.device, overlap: bool = True) -> Callable[[], T]:
+    """Start `work`, on a GPU in a stream of its own. Call the result to have later work wait for it."""
+    if device.type != "cuda" or not overlap:
+        done = work()
+        return lambda: done
+    stream = _second_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        result = work()
+
+    def join() -> T:
+        torch.cuda.current_stream(device).wait_stream(stream)
+        return result
+
+    return join
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+class Stopwatch:
+    """Adds up the device's time over stretches of work. Only reading it waits for a GPU."""
+
+    def __init__(self, device: torch.device, seconds: float = 0.0) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._seconds = seconds
+        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    @contextmanager
+    def running(self, on_host: bool = False) -> Iterator[None]:
+        if self._on_gpu and not on_host:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            yield
+            end.record()
+            self._events.append((start, end))
+        else:
+            began = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - began
+
+    @property
+    def seconds(self) -> float:
+        while self._events:
+            start, end = self._events.pop()
+            end.synchronize()
+            self._seconds += start.elapsed_time(end) / 1000
+        return self._seconds

@@ -1,1 +1,0 @@
-"""Where a run reports: its folder, the terminal and W&B. Free of torch."""
