@@ -10,12 +10,21 @@ setup(
     # configs/ is installed as moco/recipes, so that recipes are found by name outside a checkout.
     packages=[*find_packages(include=["moco", "moco.*"]), "moco.recipes", "moco.recipes.sweeps"],
     package_dir={"moco.recipes": "configs"},
-    package_data={"": ["*.yaml", "*.css"]},
+    package_data={"": ["*.yaml", "*.css", "*.html", "*.pyi", "py.typed"]},
     install_requires=Path(__file__).with_name("requirements.txt").read_text().split(),
     extras_require={
         "text": ["transformers>=5"],
         "bench": ["lightly>=1.6"],
-        "dev": ["transformers>=5", "pytest", "pytest-xdist", "ruff", "mypy", "types-PyYAML", "pytorch-metric-learning"],
+        "dev": [
+            "transformers>=5",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "mypy",
+            "import-linter",
+            "types-PyYAML",
+            "pytorch-metric-learning",
+        ],
     },
     entry_points={"console_scripts": ["moco = moco.commands.main:main"]},
 )

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from moco.commands.main import main
-from moco.config import recipes
+from moco.config import recipes, registry
 from moco.config.parse import FIELDS, from_words
 from moco.config.rules import check_launch
-from moco.runs import build, parts
 from moco.runs.folder import RunFolder
 from tests.helpers import ROOT, image_folder, run
 from tools import settings_doc
@@ -38,18 +37,14 @@ def test_the_export_examples_run():
 
 
 def test_the_examples_of_new_parts_train(monkeypatch):
-    method, policy, source = scopes = {}, {}, {}
-    for example, scope in zip(examples("extending.md"), scopes, strict=True):
-        exec(example, scope)
-    monkeypatch.setitem(build.METHODS, "simclr", method["AlignUniform"])
-    monkeypatch.setattr(parts, "_policy", lambda settings: policy["AtRandom"](settings.budget))
-    monkeypatch.setattr(build, "build_source", source["Tones"])
-    tones = "model.backbone=convnet1d data.window=64"
-    run(tones, "method.name=simclr train.steps=30 out=method")
+    monkeypatch.setattr(registry, "_PARTS", dict(registry._PARTS))
+    for example in examples("extending.md"):
+        exec(example, {})
+    tones = "model.backbone=convnet1d data.name=tones"
+    run(tones, "method.name=align_uniform train.steps=30 out=method")
     rows = RunFolder("method").rows()
     assert rows[-1]["loss"] < rows[0]["loss"] - 1 and "view_distance" in rows[-1]
-    run(tones, "refresh.policy=oldest method.momentum=1 out=policy")
-    summary = RunFolder("policy").summary()
+    summary = run("model.backbone=tiny method.loss=hinge refresh.policy=at_random method.momentum=1")
     assert summary["refresh_samples"] == 5 * 16 and summary["drift"] < 1e-6
 
 
@@ -59,7 +54,7 @@ def commands():
     found = {
         shlex.join(shlex.split(line, comments=True)) for line in re.findall(r"moco ((?:train|sweep) [^`'\n]+)", text)
     }
-    return sorted(line for line in found if not re.search(r"RECIPE|SWEEP|FOLDER|…|\$", line))
+    return sorted(line for line in found if not re.search(r"RECIPE|SWEEP|--plugin|--help|FOLDER|…|\$", line))
 
 
 @pytest.mark.parametrize("line", commands())

@@ -1,26 +1,18 @@
 """The tools, saved formats and the installed package."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 
 from moco.commands.main import main
-from moco.config import recipes
 from moco.runs.folder import RunFolder
-from tests.helpers import ROOT, finish, start, wait_until, words
-from tools import check_imports
-
-
-def test_the_import_check_sees_a_wrong_import():
-    Path("moco/losses").mkdir(parents=True)
-    Path("moco/losses/a.py").write_text("import moco.errors\nfrom moco.training import loop\nimport torch.distributed")
-    assert [line.split(":")[1] for line in check_imports.violations(Path("moco"))] == ["2", "3"]
+from tests.helpers import ROOT, finish, wait_until, words
 
 
 @pytest.mark.parametrize("saved", sorted((ROOT / "tests/formats").iterdir()), ids=lambda path: path.name)
@@ -35,16 +27,11 @@ def test_a_run_of_every_format_continues_with_its_stored_views_intact(saved):
     assert rows[4]["age_max"] == 3 and rows[4]["drift"] < 1e-6
 
 
-def test_a_wheel_finds_its_recipes_and_studies_outside_the_checkout(tmp_path):
-    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "tests", "docs", "*.egg-info"))
-    finish(start("-c", "import os, setuptools.build_meta as b; os.chdir('source'); b.build_wheel('../dist')"))
-    shutil.unpack_archive(next(Path("dist").glob("*.whl")), "site", "zip")
-    path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])  # -S keeps the checkout out
-    assert "15 trials" in finish(start("-S", "-m", "moco", "sweep", "queue_size", "--dry-run", PYTHONPATH=path))
-    assert (
-        recipes.names(Path("site/moco/recipes")) == recipes.names()
-        and Path("site/moco/studies/report/page.css").exists()
-    )
+def test_each_command_has_its_own_help_and_a_wrong_argument_is_named(capsys):
+    assert main(["--version"]) == main(["sweep", "--help"]) == main([]) == 0
+    assert re.search(r"moco \d.*--nproc N.*method.loss: info_nce", capsys.readouterr().out, re.S)
+    for wrong, message in {"export run": "OUT.safetensors", "trian": "Did you mean train?", "report a b": "b"}.items():
+        assert main(wrong.split()) == 2 and message in capsys.readouterr().err
 
 
 def test_the_slurm_script_saves_and_requeues_before_the_time_limit(tmp_path):

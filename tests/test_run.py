@@ -12,7 +12,7 @@ import torch
 
 from moco.commands.main import main
 from moco.errors import MocoError, Stopped
-from moco.evaluation import evaluator
+from moco.evaluation import material
 from moco.runs import checkpoint
 from moco.runs.folder import RunFolder
 from moco.runs.progress import Display
@@ -53,15 +53,15 @@ def test_a_run_survives_ctrl_c_sigterm_and_a_kill_with_no_row_lost_or_doubled():
 
 def test_a_signal_cuts_an_evaluation_short_and_the_rerun_repeats_it(monkeypatch):
     run("eval.metrics=knn eval.during=0 out=whole")
-    encode, calls = evaluator.encode_items, []
+    encode, calls = material.encode_items, []
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         calls.append(1)
         if len(calls) == 3:
             signal.raise_signal(signal.SIGTERM)
-        return encode(*arguments)
+        return encode(*arguments, **options)
 
-    monkeypatch.setattr(evaluator, "encode_items", interrupted)
+    monkeypatch.setattr(material, "encode_items", interrupted)
     with pytest.raises(Stopped, match="step 6"):
         run("eval.metrics=knn eval.during=0 out=cut")
     run("eval.metrics=knn eval.during=0 out=cut")

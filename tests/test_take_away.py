@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from moco import load_backbone
 from moco.commands.main import main
 from moco.evaluation.published_probe import published_probe
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from moco.runs.trained import load_trained
 from moco.studies.evaluate import evaluate
 from tests.helpers import CPU, ROOT, assert_identical, finish, image_folder, refused, run, start, trainer

@@ -12,6 +12,6 @@ parameters:
   variant:
     values:
       - method.momentum=0.99
-      - method.momentum=0 refresh.policy=transport train.steps=557
+      - method.momentum=0 refresh.policy=transport refresh.budget=256 train.steps=557
       - method.momentum=0 refresh.policy=transport refresh.budget=32 train.steps=684
   seed: {values: [0, 1, 2]}

@@ -9,5 +9,6 @@ parameters:
   eval.during: {value: 0}
   queue.size: {value: 16384}
   method.momentum: {values: [0, 0.9, 0.99, 0.999]}
+  refresh.budget: {value: 256}
   refresh.policy: {values: [none, transport]}
   seed: {values: [0, 1, 2]}

@@ -10,5 +10,6 @@ parameters:
   model.backbone: {value: convnet16}
   queue.size: {value: 16384}
   method.momentum: {values: [0, 0.99]}
+  refresh.budget: {value: 256}
   refresh.policy: {values: [none, transport]}
   seed: {values: [0, 1, 2]}

@@ -15,7 +15,7 @@ parameters:
       - refresh.policy=moments
       - refresh.policy=oldest
       - refresh.policy=hardest
-      - refresh.policy=transport
+      - refresh.policy=transport refresh.budget=256
       - refresh.policy=transport refresh.budget=32
       - refresh.policy=none queue.size=1024
       - refresh.policy=full queue.size=1024

@@ -17,15 +17,16 @@ def short_hash(value: object) -> str:
 
 def experiment(config: Config) -> Settings:
     """The settings that shape the result."""
-    return {k: v for k, v in settings_of(config).items() if k not in _INCIDENTAL and not k.startswith("wandb.")}
+    settings = settings_of(config) | {"refresh.budget": config.refresh_budget}
+    return {k: v for k, v in settings.items() if k not in _INCIDENTAL and not k.startswith("wandb.")}
 
 
 def experiment_hash(config: Config) -> str:
     # Defaults are left out, so that a release that adds a setting keeps the names of existing folders.
-    defaults = {key: field.default for key, field in FIELDS.items()}
+    defaults = {key: field.default for key, field in FIELDS.items()} | {"refresh.budget": 256}
     if config.labelled_in_batch:  # format 1 had no key encoder here, whatever the momentum
         defaults["method.momentum"] = 0
-    return short_hash({key: value for key, value in experiment(config).items() if value != defaults[key]})
+    return short_hash({key: value for key, value in experiment(config).items() if value != defaults.get(key, ...)})
 
 
 def settings_from_format_1(settings: Settings) -> Settings:
@@ -35,6 +36,8 @@ def settings_from_format_1(settings: Settings) -> Settings:
         changed |= {"method.momentum": 0, "method.symmetric": False}
     if name not in ("moco", "supcon", "cpl", "conpl") or settings.get("negatives.strategy") == "batch":
         changed["queue.kind"] = "fifo"
+    if name == "conpl":
+        changed["method.age_decay"] = 1
     if settings.get("train.optimizer") == "lars" and str(settings.get("train.weight_decay")) in ("0", "0.0"):
         changed["train.optimizer"] = "sgd"
     return changed
@@ -48,4 +51,4 @@ def differences(saved: Config, wanted: Config) -> list[str]:
         now["model.pooling"] = "mean"
     if wanted.data.bad_files == "skip":  # the way on, once a file is lost
         before["data.bad_files"] = "skip"
-    return [f"{key} ({before[key]} there, {now[key]} here)" for key in now if before[key] != now[key]]
+    return [f"{key} ({before.get(key)} there, {now[key]} here)" for key in now if before.get(key) != now[key]]

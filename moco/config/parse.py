@@ -9,16 +9,17 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from moco.config import rules
+from moco.config import registry, rules
 from moco.config.schema import Config, Section
 from moco.errors import MocoError, suggestion
 
+Model = TypeVar("Model", bound=BaseModel)
 Settings = dict[str, Any]  # by dotted key
 MAX_FILE_BYTES = 1 << 20
 _PATHS = ("out", "data.root", "model.weights")
@@ -35,8 +36,16 @@ def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
 
 
 FIELDS = _fields(Config)
-_BY_UNDERSCORES = {key.replace(".", "_"): key for key in FIELDS}
-_SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
+
+
+def fields() -> dict[str, FieldInfo]:
+    """Ours, and those of the registered parts."""
+    own = ((part.name, part.options.model_fields) for part in registry.parts() if part.foreign)
+    return FIELDS | {f"{section}.{name}": field for section, found in own for name, field in found.items()}
+
+
+def _plain(key: str) -> str:
+    return key.strip().lower().replace(".", "_").replace("-", "_")
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -87,16 +96,23 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def canonical(key: str) -> str:
     """The dotted name of a setting, also from the underscore spelling of W&B agents."""
-    plain = key.strip().lower().replace(".", "_").replace("-", "_")
+    if key in FIELDS:
+        return key
+    plain, known = _plain(key), {_plain(name): name for name in fields()}
     if plain in ("recipe", "variant"):
         return plain
-    if plain not in _BY_UNDERSCORES:
-        if inside := [name for name in FIELDS if name.startswith(f"{plain}.")]:
+    if plain not in known:
+        if inside := [name for name in known.values() if name.startswith(f"{plain}.")]:
             raise MocoError(f"{key} is a section, not a setting. It holds {', '.join(inside)}.")
-        ending = [name for name in FIELDS if name.endswith(f".{plain}")]
-        hint = f" Did you mean {ending[0]}?" if ending else suggestion(key, FIELDS)
-        raise MocoError(f"{key} is not a setting.{hint}")
-    return _BY_UNDERSCORES[plain]
+        ending = [name for name in known.values() if name.endswith(f".{plain}")]
+        hint = f" Did you mean {ending[0]}?" if ending else suggestion(key, known.values())
+        foreign = "." in key and key.partition(".")[0].lower() not in _sections()
+        raise MocoError(f"{key} is not a setting.{hint}" + " A part's own settings need its --plugin." * foreign)
+    return known[plain]
+
+
+def _sections() -> set[str]:
+    return {key.partition(".")[0] for key in fields() if "." in key}
 
 
 def collect(pairs: Iterable[tuple[str, Any]]) -> Settings:
@@ -134,7 +150,7 @@ def from_words(words: Iterable[str]) -> Settings:
         key, equals, value = word.removeprefix("--").partition("=")
         if not equals:
             raise MocoError(f"Expected key=value, got {word!r}.")
-        pairs += _nested(key, value) if key.lower() in _SECTIONS and value.startswith("{") else [(key, value)]
+        pairs += _nested(key, value) if value.startswith("{") and key.lower() in _sections() else [(key, value)]
     return collect(pairs)
 
 
@@ -149,13 +165,13 @@ def _convert(key: str, value: Any) -> Any:
     """Spellings that pydantic does not take: nulls, lists in one word, 1e4 as a count, letter case."""
     if not isinstance(value, str):
         return value
-    annotation, text = FIELDS[key].annotation, value.strip()
+    annotation, text = (FIELDS.get(key) or fields()[key]).annotation, value.strip()
     options = get_args(annotation)
     if type(None) in options and text.lower() in ("", "~", "null", "none"):
         return None
-    if list in map(get_origin, (annotation, *options)):
-        return [item.strip(" '\"") for item in text.strip("[]").split(",") if item.strip()]
-    if text.lower() in options:
+    if {list, tuple} & {get_origin(kind) or kind for kind in (annotation, *options)}:
+        return [item.strip(" '\"") for item in text.strip("[]()").split(",") if item.strip()]
+    if text.lower() in options or registry.find(key, text.lower()):
         return text.lower()
     if key in _PATHS:
         return str(Path(value).expanduser().absolute())
@@ -164,18 +180,52 @@ def _convert(key: str, value: Any) -> Any:
     return value
 
 
+def _checked(model: type[Model], values: Mapping[str, Any], *section: str) -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        lines = [
+            ".".join(map(str, [*section, *e["loc"]][:2]))
+            + f"={e['input']!s:.80}" * (e["type"] != "missing")
+            + f": {e['msg']}."
+            for e in error.errors()
+        ]
+        raise MocoError("\n".join(lines)) from error
+
+
 def validate(settings: Mapping[str, Any]) -> Config:
+    """The parts in use get all their settings. Those of other parts are dropped."""
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = _convert(key, value)
-    try:
-        config = Config.model_validate(tree)
-    except ValidationError as error:
-        lines = [f"{'.'.join(map(str, e['loc'][:2]))}={e['input']!s:.80}: {e['msg']}." for e in error.errors()]
-        raise MocoError("\n".join(lines)) from error
-    rules.check(config)
+    config = _checked(Config, {name: value for name, value in tree.items() if name in Config.model_fields})
+    own = {
+        part.name: _checked(part.options, tree.get(part.name, {}), part.name).model_dump(mode="json")
+        for part in config.foreign_parts
+        if part.options.model_fields
+    }
+    rules.check(config := config.model_copy(update=own))
     return config
+
+
+def as_saved(config: Config, digests: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """With a record of each foreign part. `digests` replace those of the parts as they are now."""
+    records = {part.label: registry.record(part) for part in config.foreign_parts}
+    for label, digest in (digests or {}).items():
+        records[label]["digest"] = digest
+    return config.model_dump() | ({"parts": records} if records else {})
+
+
+def from_saved(tree: Mapping[str, Any]) -> Settings:
+    """Parts that it names need not be registered until they are made."""
+    rest = dict(tree)
+    try:
+        for label, record in dict(rest.pop("parts", {})).items():
+            registry.expect(label, record)
+    except (KeyError, TypeError, ValueError) as error:
+        raise MocoError("`parts` is a run's own record of its plugins, and this one is damaged.") from error
+    return flatten(rest)
 
 
 def settings_of(config: Config) -> Settings:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moco.config.identity import experiment_hash, settings_from_format_1
-from moco.config.parse import Settings, expand_variant, flatten, read_yaml, validate
+from moco.config.parse import Settings, expand_variant, from_saved, read_yaml, settings_of, validate
 from moco.config.schema import Config
 from moco.errors import MocoError, suggestion
 from moco.system.formats import check_format
@@ -40,7 +40,7 @@ def read(path: Path, built_on_it: tuple[Path, ...] = ()) -> Settings:
     if version:
         check_format({"format": int(version) if version.isdecimal() else None}, path)
     try:
-        settings = flatten(tree)
+        settings = from_saved(tree)
     except MocoError as error:
         raise MocoError(f"{path}: {error}") from error
     if not version and path.name == "config.yaml" and any(path.with_name(name).exists() for name in _OF_A_RUN):
@@ -62,4 +62,8 @@ def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
         settings["out"] = str(path.parent)  # a run's own settings continue it, wherever it has been moved
     settings |= changes
     config = validate(settings)
+    if idle := [key for key in changes if key not in settings_of(config)]:
+        raise MocoError(
+            f"{idle[0]} would be ignored, since this run does not use the part {idle[0].partition('.')[0]}."
+        )
     return config if config.out else validate(settings | {"out": f"runs/{path.stem}-{experiment_hash(config)}"})

@@ -3,41 +3,37 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from moco.config.registry import SETTING, Part, missing, parts
 from moco.config.schema import Config
 from moco.errors import MocoError
 
-PUBLIC_IMAGES = ("digits", "fashion-mnist", "cifar10", "cifar100")
-TWO_TOWERS = ("captions", "interactions")
-CLASS_METRICS = ("knn", "linear", "prototype", "retrieval", "clustering", "geometry")
-_OTHER_METRICS = {
-    "sentences": ("spearman",),
-    "sentence-pairs": ("spearman",),
-    "captions": ("recall_at_10", "zero_shot"),
-    "interactions": ("recall_at_10",),
-}
 
-
-def metrics_for(config: Config) -> tuple[str, ...]:
-    """The values of eval.metrics that this kind of data allows."""
-    return _OTHER_METRICS.get(config.data.name, CLASS_METRICS)
+def metrics_for(config: Config) -> list[Part]:
+    """Those that this kind of data allows."""
+    tasks = set(config.data_part.traits.tasks)
+    return [part for part in parts("eval.metrics") if tasks & set(part.traits.tasks)]
 
 
 def _data_conflicts(config: Config) -> Iterator[str]:
-    data = config.data
-    if data.name == "digits" and data.root:
-        yield "data.root would be ignored, since data.name is digits. For your own images use the folder recipe."
-    if data.name not in PUBLIC_IMAGES and not data.root:
+    data, source = config.data, config.data_part.traits
+    if source.root == "refused" and data.root:
+        yield f"data.root would be ignored, since data.name is {data.name}. For your own images use the folder recipe."
+    if source.root == "needed" and not data.root:
         yield f"data.name={data.name} needs data.root, the path of your data."
     if (data.mean is None) != (data.std is None):
         yield "Set data.mean and data.std together."
     if data.range is not None and not (len(data.range) == 2 and data.range[0] < data.range[1]):
         yield "data.range is black and then white, such as 0,4095."
+    allowed = [part.name for part in metrics_for(config)]
     for metric in config.eval.metrics:
-        if metric not in metrics_for(config):
-            yield f"eval.metrics: {data.name} data has no {metric}. Choose from {', '.join(metrics_for(config))}."
-    if config.eval.probe == "imagenet" and data.name not in (*PUBLIC_IMAGES, "folder"):
+        if metric not in allowed:
+            yield f"eval.metrics: {data.name} data has no {metric}. Choose from {', '.join(allowed)}."
+    plain_images = source.input in ("image", None) and source.towers == 1
+    if config.views_part.foreign and not plain_images:
+        yield f"augment.views={config.augment.views} is for plain images."
+    if config.eval.probe == "imagenet" and not plain_images:
         yield "eval.probe=imagenet is for images."
-    if (config.uses_labels or config.continual.tasks) and data.name in _OTHER_METRICS:
+    if (config.uses_labels or config.continual.tasks) and "classes" not in source.tasks:
         yield f"{label_user(config)} needs labels, and {data.name} data has none."
     if config.continual.tasks and config.eval.metrics not in ([], ["prototype"]):
         yield "continual.tasks predicts by nearest prototype. Set eval.metrics=prototype."
@@ -46,8 +42,8 @@ def _data_conflicts(config: Config) -> Iterator[str]:
 
 
 def _method_conflicts(config: Config) -> Iterator[str]:
-    method, queue, negatives = config.method, config.queue, config.negatives
-    bank = queue.kind == "bank"
+    method, negatives, bank = config.method, config.negatives, config.uses_bank
+    traits, loss, source = config.method_part.traits, config.loss_part, config.data_part.traits
     if config.train.batch_size % config.group_size:
         yield f"train.batch_size={config.train.batch_size} must be a multiple of model.bn_group={config.group_size}."
     if negatives.strategy in ("random", "mined") and not negatives.count:
@@ -56,40 +52,56 @@ def _method_conflicts(config: Config) -> Iterator[str]:
         yield "negatives.count needs negatives.strategy to be random, mined, batch or given."
     if negatives.skip and negatives.strategy != "mined":
         yield "negatives.skip needs negatives.strategy=mined."
-    if negatives.strategy == "given" and method.name != "pairs":
-        yield "negatives.strategy=given needs method.name=pairs."
-    if method.name in ("conpl", "descriptions") and negatives != type(negatives)():
-        yield f"method.name={method.name} contrasts with classes, not samples. Leave negatives.* unset."
-    if method.name == "conpl" and not bank:
-        yield "method.name=conpl takes its prototypes from a bank. Set queue.kind=bank."
-    if method.name == "descriptions" and config.data.name != "relations":
-        yield "method.name=descriptions needs data.name=relations, which has class descriptions."
-    if method.symmetric and (method.name not in ("moco", "supcon", "cpl") or bank):
-        yield "method.symmetric is for moco, supcon and cpl with queue.kind=fifo."
+    if negatives.strategy == "given" and not traits.given:
+        yield f"negatives.strategy=given needs method.name={_having('method.name', 'given')}."
+    if method.loss and not traits.loss:
+        yield f"method.name={method.name} has a loss of its own. method.loss is for {_having('method.name', 'loss')}."
+    if (part := config.objective_has("classes")) and negatives != type(negatives)():
+        yield f"{_named(config, part)} contrasts with classes, not samples. Leave negatives.* unset."
+    if (part := config.objective_has("bank")) and not bank:
+        yield f"{_named(config, part)} takes its prototypes from a bank. Set queue.kind=bank."
+    if bank and traits.stores and not traits.forms:
+        yield f"method.name={method.name} has no form for a bank. Set queue.kind=fifo."
+    if traits.descriptions and not source.descriptions:
+        yield f"method.name={method.name} needs data.name={_having('data.name', 'descriptions')}."
+    if method.symmetric and (not traits.stores or bank):
+        yield "method.symmetric is for methods with a key encoder, and queue.kind=fifo."
     elif method.symmetric and config.two_views:
         yield f"With no store and no momentum, {method.name} has both views as anchors. Unset method.symmetric."
-    if method.name == "cpl" and method.similarity == "dot":
-        yield "method.name=cpl is defined on cosines. Set method.similarity=cosine."
-    if config.data.name in TWO_TOWERS and (bank or method.name in ("simclr", "moco_v3")):
+    if (part := config.objective_has("cosine")) and method.similarity == "dot":
+        yield f"{_named(config, part)} is defined on cosines. Set method.similarity=cosine."
+    if loss and method.age_decay != 1 and not loss.traits.decays:
+        yield f"{_named(config, loss)} would ignore method.age_decay. Unset it."
+    if source.towers > 1 and (bank or traits.one_tower):
         yield f"{config.data.name} data has two towers: use pairs, clip, or moco with queue.kind=fifo."
 
 
+def _having(setting: str, trait: str) -> str:
+    return " or ".join(part.name for part in parts(setting) if getattr(part.traits, trait))
+
+
+def _named(config: Config, part: Part) -> str:
+    """The setting that chose the method or its loss."""
+    chosen = part.kind == "method" or config.method.loss
+    return f"{SETTING[part.kind]}={part.name}" if chosen else f"method.name={config.method.name}"
+
+
 def _memory_conflicts(config: Config) -> Iterator[str]:
-    queue, refresh = config.queue, config.refresh
+    queue, refresh, bank = config.queue, config.refresh, config.uses_bank
     if not config.stores_features:
         idle = {
             "refresh.policy": refresh.policy != "none",
-            "queue.kind": queue.kind == "bank",
+            "queue.kind": bank,
             "queue.delay": queue.delay,
             "method.age_decay": config.method.age_decay != 1,
         }
         for key in filter(idle.get, idle):
             yield f"{key} acts on stored features, and this method with these negatives stores none."
-    if queue.kind == "bank" and (queue.delay or queue.init == "random"):
+    if bank and (queue.delay or queue.init == "random"):
         yield "queue.delay and queue.init=random are for queue.kind=fifo."
-    if queue.kind == "fifo" and queue.sample and queue.sample > queue.size:
+    if not bank and queue.sample and queue.sample > queue.size:
         yield f"queue.sample ({queue.sample}) exceeds queue.size ({queue.size})."
-    if refresh.policy in ("oldest", "hardest", "transport") and refresh.budget < config.group_size:
+    if config.policy_part.traits.budget and config.refresh_budget < config.group_size:
         yield f"refresh.budget ({refresh.budget}) is less than one group of {config.group_size} (model.bn_group)."
 
 
@@ -97,7 +109,7 @@ def label_user(config: Config) -> str:
     """The setting that asks for labels."""
     if config.negatives.mask_same_label:
         return "negatives.mask_same_label"
-    return f"method.name={config.method.name}" if config.uses_labels else "continual.tasks"
+    return _named(config, part) if (part := config.objective_has("labels")) else "continual.tasks"
 
 
 def check(config: Config) -> None:
@@ -107,6 +119,8 @@ def check(config: Config) -> None:
 
 def check_launch(config: Config, processes: int) -> None:
     """What can be refused on this machine before torch is loaded."""
+    if absent := [part for part in config.foreign_parts if part.target is None]:
+        raise missing(absent)
     if config.data.root and not Path(config.data.root).exists():
         raise MocoError(f"data.root: {config.data.root} does not exist.")
     if config.eval.probe == "imagenet":

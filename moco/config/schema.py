@@ -1,17 +1,16 @@
 """Every setting. Defaults are the digits demo; the text under a field is its entry in docs/settings.md."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from moco.config.registry import Part, find, require
 
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Whole = Annotated[int, Field(ge=0, le=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Amount = Annotated[float, Field(ge=0)]
-Metric = Literal[
-    "knn", "linear", "prototype", "retrieval", "clustering", "geometry", "spearman", "recall_at_10", "zero_shot"
-]
 
 
 class Section(BaseModel):
@@ -19,10 +18,7 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    name: Literal[
-        "digits", "fashion-mnist", "cifar10", "cifar100", "folder",
-        "sentences", "sentence-pairs", "relations", "captions", "series", "interactions",
-    ] = "digits"  # fmt: skip
+    name: str = "digits"
     """The source of samples."""
     root: str | None = None
     """The folder or file to read. Unset, Fashion-MNIST and CIFAR are downloaded."""
@@ -120,6 +116,8 @@ class Columns(Section):
 
 
 class Augment(Section):
+    views: str = "standard"
+    """What makes the views of an image. Any other than `standard` replaces the settings below."""
     crop: Annotated[float, Field(gt=0, le=1)] = 0.6
     """Smallest share of the area that a random resized crop keeps."""
     flip: Share = 0.0
@@ -186,8 +184,10 @@ class Model(Section):
 
 
 class Method(Section):
-    name: Literal["moco", "supcon", "cpl", "conpl", "simclr", "moco_v3", "pairs", "clip", "descriptions"] = "moco"
+    name: str = "moco"
     """The objective."""
+    loss: str | None = None
+    """Against a queue, a bank or the batch's keys. Unset: the method's own."""
     temperature: Positive = 0.2
     """Divides similarities. `clip` starts from it and learns it; `conpl` has none."""
     momentum: Share = 0.99
@@ -246,12 +246,12 @@ class Staleness(Section):
 
 
 class Refresh(Section):
-    policy: Literal["none", "oldest", "hardest", "full", "moments", "transport"] = "none"
+    policy: str = "none"
     """How stored features are brought up to date."""
     every: Count = 1
     """Steps between refreshes."""
-    budget: Count = 256
-    """Most samples encoded in one refresh, in whole groups. `full` and `moments` ignore it."""
+    budget: Count | None = None
+    """Most samples encoded in one refresh, in whole groups. Unset: 256, or 64 for `transport`, and at least a group."""
     ridge: Positive = 0.01
     """Regularisation of the `transport` map."""
 
@@ -301,7 +301,7 @@ class Train(Section):
 
 
 class Eval(Section):
-    metrics: list[Metric] = ["knn"]
+    metrics: list[str] = ["knn"]
     """Measured before, during and after training. `[]`: no evaluation."""
     during: Whole = 4
     """Evaluations between the first and the last, evenly spaced."""
@@ -331,6 +331,10 @@ class Wandb(Section):
 
 
 class Config(Section):
+    """The settings of foreign parts are further sections, each a dict under its part's name."""
+
+    model_config = ConfigDict(extra="allow")
+
     seed: Whole = 0
     """Decides initial weights, sample order, augmentation, grouping and dropout."""
     out: str | None = None
@@ -354,12 +358,64 @@ class Config(Section):
         return self.model.bn_group or self.train.batch_size
 
     @property
+    def data_part(self) -> Part:
+        return require("data.name", self.data.name)
+
+    @property
+    def views_part(self) -> Part:
+        return require("augment.views", self.augment.views)
+
+    @property
+    def method_part(self) -> Part:
+        return require("method.name", self.method.name)
+
+    @property
+    def loss_part(self) -> Part | None:
+        """None where the method has its own."""
+        name = self.method.loss or self.method_part.traits.loss
+        return require("method.loss", name) if name else None
+
+    @property
+    def policy_part(self) -> Part:
+        return require("refresh.policy", self.refresh.policy)
+
+    @property
+    def metric_parts(self) -> list[Part]:
+        return [require("eval.metrics", name) for name in self.eval.metrics]
+
+    @property
+    def step_parts(self) -> list[Part]:
+        """Those that run inside a step. A backbone that is no part is timm's or Hugging Face's."""
+        found = find("model.backbone", self.model.backbone), self.method_part, self.loss_part, self.policy_part
+        return [part for part in found if part]
+
+    @property
+    def foreign_parts(self) -> list[Part]:
+        return [
+            part for part in (self.data_part, self.views_part, *self.step_parts, *self.metric_parts) if part.foreign
+        ]
+
+    def options(self, part: Part) -> dict[str, Any]:
+        return (self.model_extra or {}).get(part.name, {}) if part.options.model_fields else {}
+
+    def arguments(self, part: Part, offered: object, given: int = 0) -> dict[str, Any]:
+        return part.arguments(offered, self.options(part), given)
+
+    def objective_has(self, trait: str) -> Part | None:
+        """The method or its loss, if either has this trait."""
+        return next((part for part in (self.method_part, self.loss_part) if part and getattr(part.traits, trait)), None)
+
+    @property
     def stores_features(self) -> bool:
-        return self.method.name in ("moco", "supcon", "cpl", "conpl") and self.negatives.strategy != "batch"
+        return self.method_part.traits.stores and self.negatives.strategy != "batch"
+
+    @property
+    def uses_bank(self) -> bool:
+        return self.queue.kind == "bank"
 
     @property
     def labelled_in_batch(self) -> bool:
-        return self.method.name in ("supcon", "cpl") and not self.stores_features
+        return self.method_part.traits.forms and bool(self.objective_has("two_views")) and not self.stores_features
 
     @property
     def two_views(self) -> bool:
@@ -368,4 +424,9 @@ class Config(Section):
 
     @property
     def uses_labels(self) -> bool:
-        return self.method.name in ("supcon", "cpl", "conpl", "descriptions") or self.negatives.mask_same_label
+        return bool(self.objective_has("labels")) or self.negatives.mask_same_label
+
+    @property
+    def refresh_budget(self) -> int:
+        own = self.policy_part.traits.budget
+        return self.refresh.budget or (max(own, self.group_size) if own else 256)

@@ -16,6 +16,7 @@ class Stream(IntEnum):
     SUBSET = 6
     TASKS = 7
     DESCRIPTIONS = 8
+    FOREIGN = 9
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

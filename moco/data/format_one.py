@@ -27,6 +27,6 @@ def as_trained(config: Config, like: dict[str, Any] | None) -> Config:
     then: dict[str, Any] = _DATA | ({"suffixes": _IMAGES} if like["kind"] == "image" else {})
     fields = type(config.data).model_fields
     data = {name: value for name, value in then.items() if getattr(config.data, name) == fields[name].default}
-    pairs = config.data.name in ("sentences", "sentence-pairs") and not config.columns.order
+    pairs = config.data_part.traits.scored_pairs and not config.columns.order
     columns = config.columns.model_copy(update={"order": ["text", "second", "score"]}) if pairs else config.columns
     return config.model_copy(update={"data": config.data.model_copy(update=data), "columns": columns})

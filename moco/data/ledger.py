@@ -58,10 +58,28 @@ def describe(source: Source, config: Config) -> dict[str, str | None]:
     return {"split": split, "data_fingerprint": data_fingerprint(source)}
 
 
-def write_ledger(folder: Path, source: Source) -> None:
+def inherited_keys(weights: str | None) -> np.ndarray:
+    """What `model.weights` were trained on, where they are a run or its checkpoint."""
+    folder = Path(weights).parent if weights and Path(weights).name == "checkpoint.pt" else Path(weights or "")
+    return parent.trained if weights and (parent := read_ledger(folder)) else np.empty(0, dtype=np.uint64)
+
+
+def require_unseen(weights: str | None, source: Source) -> None:
+    census, keys = source.census, inherited_keys(weights)
+    if census and len(keys) and len(seen := census.scored_among(keys)):
+        raise MocoError(
+            f"model.weights={weights} was trained on {len(seen):,} of the {len(census.scored):,} samples of this "
+            f"{census.split} split, such as {census.inventory.name(seen[0])}. Score another split (data.held_out), "
+            "or start from a run that held this one out."
+        )
+
+
+def write_ledger(folder: Path, source: Source, weights: str | None = None) -> None:
     if not source.census:
         return
     read, trained = source.census.inventory, source.census.trained_keys
+    if STAMP in source.inputs[0]:  # a run of format 1 is scored as it was
+        trained = np.concatenate([trained, (keys := inherited_keys(weights))[~among(keys, trained)]])
     if (earlier := read_ledger(folder)) and earlier.stamp == source.inputs[0].get(STAMP):  # files may be replaced
         trained = np.concatenate([trained, earlier.trained[~among(earlier.trained, trained)]])
     stamp, skipped = source.inputs[0].get(STAMP), list(source.census.skipped)

@@ -1,5 +1,7 @@
 """Evaluation after each task of a continual run: the nearest prototype of the exemplars, among the classes seen."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -8,7 +10,9 @@ from moco.data.order import Order
 from moco.data.source import Classification, Source
 from moco.data.tasks import Task
 from moco.evaluation import classifiers
-from moco.evaluation.evaluator import Encode, Evaluator, Scores, Scoring
+from moco.evaluation.evaluator import Evaluator, Scoring
+from moco.evaluation.features import encode_items
+from moco.evaluation.metrics import Scores
 from moco.evaluation.polling import Poll
 from moco.models.encoder import Encoder
 
@@ -27,7 +31,9 @@ class ContinualEvaluator(Evaluator):
     def steps(self, order: Order) -> set[int]:
         return super().steps(order) and {0, *(stage.steps.stop for stage in order.stages)}
 
-    def _classification(self, task: Classification, encode: Encode, encoder: Encoder, step: int) -> Scoring:
+    def _scoring(self, encoder: Encoder, step: int, poll: Poll) -> Scoring:
+        task, encode = self.source.benchmark, partial(encode_items, encoder, layer=self.settings.layer, poll=poll)
+        assert isinstance(task, Classification)
         # Before training, all tasks are scored: that is the baseline for the final figure.
         seen = self.tasks[: self.order.stage_index(step - 1) + 1] if step else self.tasks
         exemplars = task.train.take(seen[-1].exemplars)

@@ -16,7 +16,14 @@ from moco.evaluation.features import blocks
 from moco.models.encoder import Encoder
 from moco.system.device import upload
 
-AUGMENT = {"augment.crop": 0.08, "augment.flip": 0.5, "augment.jitter": 0, "augment.grey": 0, "augment.blur": 0}
+AUGMENT = {
+    "augment.views": "standard",
+    "augment.crop": 0.08,
+    "augment.flip": 0.5,
+    "augment.jitter": 0,
+    "augment.grey": 0,
+    "augment.blur": 0,
+}
 log = logging.getLogger("moco")
 _AT_ONCE = 256  # images encoded
 

@@ -25,7 +25,7 @@ class Candidates:
     queries: Tags  # (B,)
     selection: Selection
     filled: Tensor | None = None  # how many rows, from the first, hold a feature; None: all
-    offered: Tensor | None = None  # (K,) which may be negatives at all
+    offered: Tensor | None = None  # (K,) or (B, K): which may be negatives at all
     own: Tensor | None = None  # (B,) the row that comes from the query's own place in the batch
     encoded: tuple[Tensor, Tensor] | None = None  # the step of each row's encoding (K,), and this step
     weights: Tensor | None = None  # (K,) factors on the logits of negatives

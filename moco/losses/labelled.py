@@ -134,6 +134,8 @@ def conpl(
 
     `overall` adds the cross-entropy over all classes, as ConPL trains.
     """
+    if isinstance(prototypes, Tensor) and not torch.compiler.is_compiling() and labels.max() >= len(prototypes):
+        raise ValueError(f"Label {int(labels.max())} has no row among the {len(prototypes)} prototypes. Count from 0.")
     anchors, classes = by_cosine(anchors, prototypes.detach() if isinstance(prototypes, Tensor) else prototypes)
     scores, known = products(anchors, classes.features), classes.available  # (B, C), (C,)
     true, ranked = same(labels, classes.rows) & known, scores.detach().masked_fill(~known, -math.inf)

@@ -30,6 +30,9 @@ class Log:
         for name, value in metrics.items():
             self._terms.setdefault(name, []).append(value * weight if name == "chance" else value)
 
+    def forget(self, name: str) -> None:
+        del self._terms[name]
+
     def metrics(self, scale: float) -> Metrics:
         """Means over the terms. The chance level adds up as the loss does, and is scaled as it is."""
         return {

@@ -200,7 +200,9 @@ class FeatureBucket(Queue):
             rows = features[start : start + each]
             moved = dot_rows(rows, weight).add_(offset)
             if self.normalised:
-                moved.div_(moved.norm(dim=1, keepdim=True).clamp_min_(1e-12))
+                moved = torch.div(
+                    moved, moved.norm(dim=1, keepdim=True).clamp_min_(1e-12), out=rows if real is None else moved
+                )
             rows.copy_(moved if real is None else torch.where(real[start : start + each], moved, rows))
 
     def _state(self) -> dict[str, Tensor]:

@@ -16,7 +16,6 @@ class Bank(Method):
     """Without labels, a query's positive is its sample's own stored row."""
 
     views = (0,)
-    capturable = True
 
     def __init__(self, encoder: Encoder, contrast: Contrast, loss: Loss, store: Store, labelled: bool) -> None:
         super().__init__(encoder, contrast)

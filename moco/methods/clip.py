@@ -14,8 +14,6 @@ from moco.models.encoder import Encoder
 
 
 class Clip(Method):
-    capturable = True
-
     def __init__(self, encoder: Encoder, contrast: Contrast, temperature: float, device: torch.device) -> None:
         super().__init__(encoder, contrast)
         self.log_scale = nn.Parameter(torch.tensor(-math.log(temperature), device=device))

@@ -34,8 +34,6 @@ class Method(nn.Module):
     views: Sequence[int] = (0, 1)  # made in the batch's order
     key_views: Sequence[int] = ()  # made in a shuffled order, for a key encoder
     columns = 1  # in-batch candidates for each sample
-    # Whether the step reads no value back, and takes all that differs between steps from `plan`.
-    capturable = False
 
     def __init__(self, encoder: Encoder, contrast: Contrast) -> None:
         super().__init__()
@@ -64,8 +62,6 @@ class Method(nn.Module):
 
     def obstacle(self) -> str | None:
         """Why the step cannot be captured, if so."""
-        if not self.capturable:
-            return f"{type(self).__name__} is not marked as capturable"
         return "dropout is seeded on the host for each group" if self.encoder.has_dropout else None
 
     def encode(self, batch: Batch, view: int) -> Tensor:

@@ -19,8 +19,6 @@ class MoCo(Method):
     and `swapped` gives that direction other negatives, as two towers need.
     """
 
-    capturable = True
-
     def __init__(
         self,
         encoder: Encoder,

@@ -18,8 +18,6 @@ from moco.system.device import beside
 
 
 class MoCoV3(Method):
-    capturable = True
-
     def __init__(self, encoder: Encoder, contrast: Contrast, temperature: float, momentum: float, steps: int) -> None:
         super().__init__(encoder, contrast)
         self.key_encoder = encoder.momentum_copy()

@@ -19,8 +19,6 @@ from moco.models.encoder import Encoder
 class Pairs(Method):
     """A third view is a hard negative. With `given_only`, those are the only negatives."""
 
-    capturable = True
-
     def __init__(
         self, encoder: Encoder, contrast: Contrast, temperature: float, view_count: int, given_only: bool
     ) -> None:

@@ -1,16 +1,19 @@
 """Backbones: each maps one view of a batch to features (N, F)."""
 
+from collections.abc import Mapping
+from copy import deepcopy
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moco.config.registry import Part, find, parts
 from moco.errors import MocoError
 from moco.models.timm_models import timm_model
-from moco.models.vit import VITS, moco_v3_vit
+from moco.system.seeding import repeated, seeded
 
 Spec = dict[str, Any]  # a source's description of one kind of input; JSON
-OWN_BACKBONES = ("convnet16", "convnet1d", "embedding", *VITS)
 
 
 class Pool(nn.Module):
@@ -27,43 +30,75 @@ def convnet(channels: int, conv: Any, norm: Any, kernel: int) -> nn.Sequential:
     return nn.Sequential(*layers, Pool())
 
 
-def image_backbone(name: str, spec: Spec, pretrained: bool = False, small_stem: bool = False) -> nn.Module:
-    model: nn.Module
-    if name == "convnet16":
-        model = convnet(spec["channels"], nn.Conv2d, nn.BatchNorm2d, 3)
-    elif name in VITS:
-        model = moco_v3_vit(name, spec["channels"], spec["size"])
-    else:
-        model = timm_model(name, spec["channels"], spec["size"], pretrained)
-    if small_stem:
-        stem = getattr(model, "conv1", None)
-        if not isinstance(stem, nn.Conv2d) or not hasattr(model, "maxpool"):
-            raise MocoError(f"model.small_stem needs a ResNet with a one-layer stem, which {name} is not.")
-        model.conv1, model.maxpool = nn.Conv2d(spec["channels"], stem.out_channels, 3, 1, 1, bias=False), nn.Identity()
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+def convnet16(channels: int) -> nn.Module:
+    return convnet(channels, nn.Conv2d, nn.BatchNorm2d, 3)
+
+
+def convnet1d(channels: int) -> nn.Module:
+    return convnet(channels, nn.Conv1d, nn.BatchNorm1d, 7)
+
+
+def embedding(spec: Spec) -> nn.Module:
+    table = nn.Embedding(len(spec["names"]), spec["width"])
+    nn.init.normal_(table.weight, std=0.1)
+    return table
+
+
+def _plain_layout(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (inputs[0].clone(memory_format=torch.contiguous_format), *inputs[1:])  # one channel counts as both layouts
+
+
+def _registered(part: Part, spec: Spec, options: Mapping[str, Any]) -> nn.Module:
+    offered = SimpleNamespace(
+        name=part.name, channels=spec.get("channels"), size=spec.get("size", spec.get("window")), spec=spec
+    )
+    model = part.load()(**part.arguments(offered, options))
+    if not isinstance(model, nn.Module):
+        raise MocoError(f"{part} must give a torch.nn.Module; it gave {type(model).__name__}.")
+    if part.foreign and not part.traits.channels_last:
+        model.register_forward_pre_hook(_plain_layout)
+    return model
+
+
+def _with_small_stem(model: nn.Module, name: str, channels: int) -> None:
+    stem = getattr(model, "conv1", None)
+    if not isinstance(stem, nn.Conv2d) or not hasattr(model, "maxpool"):
+        raise MocoError(f"model.small_stem needs a ResNet with a one-layer stem, which {name} is not.")
+    model.conv1, model.maxpool = nn.Conv2d(channels, stem.out_channels, 3, 1, 1, bias=False), nn.Identity()
 
 
 def create_backbone(
-    name: str, spec: Spec, pretrained: bool = False, small_stem: bool = False, pooling: str = "auto"
+    name: str,
+    spec: Spec,
+    pretrained: bool = False,
+    small_stem: bool = False,
+    pooling: str = "auto",
+    options: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """`pooling` is for a description that names none, as in format 1."""
-    if pretrained and name in OWN_BACKBONES:
+    """A registered one with its `options`, or else timm's or Hugging Face's.
+
+    `pooling` is for a description that names none, as in format 1.
+    """
+    part, kind = find("model.backbone", name), spec["kind"]
+    if pretrained and part:
         raise MocoError(f"model.pretrained: {name} has no published weights. For a file, set model.weights.")
-    if spec["kind"] == "image":
-        return image_backbone(name, spec, pretrained, small_stem)
-    if spec["kind"] == "text":
+    if part and part.traits.input in (kind, None) and kind != "text":
+        model = _registered(part, spec, options or {})
+    elif kind == "text" and not part:
         from moco.models.text import TextBackbone
 
         modes = ["entities"] if spec["entities"] else spec.get("pooling", ["mean" if pooling == "auto" else pooling])
         return TextBackbone(name, pretrained, modes, spec.get("dense", ()))
-    expected = "convnet1d" if spec["kind"] == "series" else "embedding"
-    if name != expected:
-        raise MocoError(f"model.backbone={name} cannot read this data. Set model.backbone={expected}.")
-    if spec["kind"] == "series":
-        return convnet(spec["channels"], nn.Conv1d, nn.BatchNorm1d, 7)
-    table = nn.Embedding(len(spec["names"]), spec["width"])
-    nn.init.normal_(table.weight, std=0.1)
-    return table
+    elif kind == "image" and not part:
+        model = timm_model(name, spec["channels"], spec["size"], pretrained)
+    else:
+        fitting = next((one.name for one in parts("model.backbone") if one.traits.input == kind), "a text model's name")
+        raise MocoError(f"model.backbone={name} cannot read this data. Set model.backbone={fitting}.")
+    if small_stem and kind == "image":
+        _with_small_stem(model, name, spec["channels"])
+    if kind == "image" and (part is None or part.traits.channels_last):
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model
 
 
 def blank_input(spec: Spec) -> Tensor:
@@ -86,3 +121,20 @@ def feature_width(backbone: nn.Module, spec: Spec) -> int:
         raise MocoError(f"model.backbone cannot read inputs of this size (see data.size): {error}") from error
     backbone.train()
     return width
+
+
+@torch.no_grad()
+def check_foreign(backbone: nn.Module, spec: Spec, name: str) -> None:
+    """One that draws random numbers in training is marked, and is then seeded for each group as dropout is."""
+    inputs = blank_input(spec)
+    with seeded(0):
+        inputs = torch.randn_like(inputs) if inputs.is_floating_point() else inputs
+        features = backbone.eval()(inputs)  # which also gives lazy layers their weights
+        before = torch.get_rng_state()
+        deepcopy(backbone.train())(inputs)
+        if not torch.equal(before, torch.get_rng_state()):
+            backbone.draws_at_random = True  # type: ignore[assignment]
+    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(inputs):
+        found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise MocoError(f"{name} must turn {tuple(inputs.shape)} into ({len(inputs)}, features); it gave {found}.")
+    repeated(name, lambda: deepcopy(backbone)(inputs))

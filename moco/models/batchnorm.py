@@ -32,7 +32,7 @@ class GroupedBatchNorm(_BatchNorm):
     """
 
     def __init__(self, plain: _BatchNorm, grouping: Grouping) -> None:
-        super().__init__(plain.num_features, plain.eps, plain.momentum or 0.1, plain.affine)
+        super().__init__(plain.num_features, plain.eps, plain.momentum or 0.1, plain.affine, plain.track_running_stats)
         self.load_state_dict({key: plain.state_dict()[key] for key in self.state_dict()})
         self.grouping = grouping
         for name, layer in plain.named_children():  # timm folds dropout and the activation into its BatchNorm
@@ -42,7 +42,15 @@ class GroupedBatchNorm(_BatchNorm):
         groups, tracked = self.grouping.groups, self.grouping.tracked
         running = (self.running_mean, self.running_var) if tracked else (None, None)
         if not self.training:
-            output = F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+            output = F.batch_norm(
+                input,
+                self.running_mean,
+                self.running_var,
+                self.weight,
+                self.bias,
+                not self.track_running_stats,
+                eps=self.eps,
+            )
         elif groups == 0 or torch.compiler.is_compiling():
             output = self._by_formula(input)
         elif groups == 1:

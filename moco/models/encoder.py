@@ -1,8 +1,7 @@
 """A backbone and its head, run so that any group of a batch can be encoded again with the same result."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from itertools import pairwise
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from moco.losses.logits import precise, unit
 from moco.models.batchnorm import Grouping, group_batchnorm
 from moco.system.private import foreach
+from moco.system.seeding import torch_seeded
 
 
 def mlp(widths: Sequence[int], norm: bool = False, end_in_norm: bool = False) -> nn.Sequential:
@@ -41,20 +41,9 @@ def run_tower(tower: Tower, inputs: Tensor) -> Tensor:
 
 
 def _drops(layer: nn.Module) -> bool:
-    """Dropout and stochastic depth, as torch, timm and transformers spell them."""
-    rates = (getattr(layer, name, 0) for name in ("drop_prob", "drop_rate", "drop_path_rate"))
+    """Dropout and stochastic depth, as torch, timm and transformers spell them, or as a trial has seen them."""
+    rates = (getattr(layer, name, 0) for name in ("drop_prob", "drop_rate", "drop_path_rate", "draws_at_random"))
     return (isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0) or any(rates)
-
-
-@contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(state)
 
 
 class Encoder(nn.Module):
@@ -97,7 +86,7 @@ class Encoder(nn.Module):
                 grouping.groups = min(1, groups)
                 parts = []
                 for grouping.first, part in enumerate(inputs.split(size)):
-                    with _seeded(inputs.device, int(seeds[grouping.first * size])):
+                    with torch_seeded(int(seeds[grouping.first * size]), inputs.device):
                         parts.append(tower(part))
                 output = torch.cat(parts)
             else:

@@ -24,7 +24,7 @@ def _plain_forward(input: Tensor, weight: Tensor, bias: Tensor, groups: int, eps
 
 
 def _plain_backward(upstream: Tensor, input: Tensor, weight: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
-    """The input's gradient, and (2, C) of the weight's and the bias's."""
+    """The input's gradient, and (2, G, C) of each group's for the weight and the bias."""
     groups = moments.shape[1]
     gradient, sums = torch.empty_like(input), weight.new_empty(groups, 2, len(weight))
     for above, part, out, both, mean, inverse in zip(
@@ -35,7 +35,7 @@ def _plain_backward(upstream: Tensor, input: Tensor, weight: Tensor, moments: Te
         )
         out.copy_(own)
         torch.stack(affine, out=both)
-    return gradient, sums.sum(0)
+    return gradient, sums.transpose(0, 1)
 
 
 def kernel_trial(device: torch.device, channels: int, dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
@@ -82,8 +82,9 @@ def _forward(
 
 
 @torch.library.custom_op("moco::grouped_norm_backward", mutates_args=())
-def _backward(upstream: Tensor, input: Tensor, weight: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
-    return _passes(input)[1](upstream, input, weight, moments)
+def _backward(upstream: Tensor, input: Tensor, weight: Tensor, moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    gradient, affine = _passes(input)[1](upstream, input, weight, moments)
+    return gradient, affine[0].sum(0), affine[1].sum(0)
 
 
 class _GroupedNorm(torch.autograd.Function):
@@ -96,8 +97,7 @@ class _GroupedNorm(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, affine = _backward(upstream, *ctx.saved_tensors)
-        return gradient, *affine.unbind(), *[None] * 6
+        return *_backward(upstream, *ctx.saved_tensors), *[None] * 6
 
 
 def grouped_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:

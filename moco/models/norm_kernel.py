@@ -130,5 +130,4 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float
 
 
 def backward(upstream: Tensor, input: Tensor, weight: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
-    gradient, affine = _launch(input, upstream, weight, None, moments, moments.shape[1], 0.0)
-    return gradient, affine.sum(1)
+    return _launch(input, upstream, weight, None, moments, moments.shape[1], 0.0)

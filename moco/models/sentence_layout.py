@@ -6,7 +6,7 @@ from typing import Any
 
 from moco.errors import MocoError
 from moco.models.pooling import ACTIVATIONS, POOLINGS
-from moco.models.pretrained import model_file
+from moco.system.pretrained import model_file
 
 # Older folders have a flag for each mode. Their results are joined in this order.
 _FLAGS = {

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moco.data.source import HEAD, PADDING, TAIL
 from moco.errors import MocoError
 from moco.models.pooling import POOLINGS, Dense, mean
-from moco.models.pretrained import from_pretrained, loading
-
-PADDING, WORD, HEAD, TAIL = range(4)  # the roles of tokens
+from moco.system.pretrained import from_pretrained, loading
 
 
 def _transformer(name: str, pretrained: bool) -> Any:

@@ -1,7 +1,7 @@
 """From settings to objects."""
 
 import logging
-from importlib import import_module
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +10,27 @@ import torch
 from torch import nn
 
 from moco.config.parse import amend
-from moco.config.rules import PUBLIC_IMAGES, label_user
+from moco.config.rules import label_user
 from moco.config.schema import Config
-from moco.data.ledger import open_source, require_same_data
+from moco.data.ledger import require_same_data, require_unseen
 from moco.data.order import Order
 from moco.data.plan import Planner
-from moco.data.source import Source
 from moco.data.tasks import plan_tasks
-from moco.system.device import DTYPES, choose_precision, on_gpu_path
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job
 from moco.errors import MocoError
 from moco.evaluation.continual import ContinualEvaluator
 from moco.evaluation.evaluator import Evaluator
-from moco.runs.inherited import with_pooling, with_preprocessing
 from moco.methods.bank import Bank
-from moco.methods.clip import Clip
-from moco.methods.descriptions import Descriptions
 from moco.methods.method import Method
-from moco.methods.moco import MoCo
-from moco.methods.moco_v3 import MoCoV3
-from moco.methods.pairs import Pairs
 from moco.methods.two_views import TwoViews
 from moco.models.backbones import Spec, feature_width
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
+from moco.runs.opening import build_source
 from moco.runs.parts import Parts
 from moco.runs.start import start_backbone
+from moco.system.device import DTYPES, choose_precision, on_gpu_path
+from moco.system.seeding import seeded
 from moco.training.compiled import Compiled
 from moco.training.loop import Trainer
 from moco.training.optimizer import Optimizer
@@ -44,39 +39,10 @@ from moco.training.step import Learner
 
 log = logging.getLogger("moco")
 _REPAYS_COMPILING = 1e10  # input values still to come on one rank: 65 epochs of CIFAR, or 66,000 views of 224 pixels
-SOURCES = {
-    **dict.fromkeys(PUBLIC_IMAGES, "public:open_public"),
-    "folder": "folder:open_folder",
-    "sentences": "sentences:Sentences",
-    "sentence-pairs": "sentences:SentencePairs",
-    "relations": "relations:Relations",
-    "captions": "captions:Captions",
-    "series": "series:Series",
-    "interactions": "interactions:Interactions",
-}
-METHODS: dict[str, type[Method]] = {
-    "moco": MoCo,
-    "supcon": MoCo,
-    "cpl": MoCo,
-    "simclr": TwoViews,
-    "moco_v3": MoCoV3,
-    "pairs": Pairs,
-    "clip": Clip,
-    "descriptions": Descriptions,
-}
 
 
 def with_precision(config: Config, device: torch.device) -> Config:
     return amend(config, {"train.precision": choose_precision(config.train.precision, device)})
-
-
-def build_source(config: Config, device: torch.device, like: Spec | None = None) -> Source:
-    """`like` is a trained encoder's description of its first input, which other data must then follow."""
-    module, name = SOURCES[config.data.name].split(":")
-    opener = getattr(import_module(f"moco.data.sources.{module}"), name)
-    source = open_source(opener, with_preprocessing(config, like), device, like)
-    source.inputs = with_pooling(config, source.inputs, like)
-    return source
 
 
 def _tower(config: Config, inputs: list[Spec], side: int, initialise: bool) -> tuple[Tower, int]:
@@ -92,15 +58,14 @@ def _tower(config: Config, inputs: list[Spec], side: int, initialise: bool) -> t
         hidden, norm = [model.hidden] * (model.head_layers - 1) * (model.head == "mlp"), model.head_norm
         head, width = mlp([width, *hidden, model.dim], norm, end_in_norm=norm), model.dim
     predictor = (
-        mlp([width, model.hidden, width], True, model.predictor_norm) if config.method.name == "moco_v3" else None
+        mlp([width, model.hidden, width], True, model.predictor_norm) if config.method_part.traits.predictor else None
     )
     return Tower(backbone, head, predictor), width
 
 
 def build_encoder(config: Config, inputs: list[Spec], device: torch.device, initialise: bool = True) -> Encoder:
     """Without `initialise`, published and warm-start weights are not fetched: a checkpoint is about to be loaded."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
+    with seeded(config.seed):
         towers, widths = zip(*(_tower(config, inputs, side, initialise) for side in range(len(inputs))))
     if len(set(widths)) > 1:
         raise MocoError(f"The two towers give {widths[0]} and {widths[1]} features. Set model.head=linear.")
@@ -111,9 +76,11 @@ def build_encoder(config: Config, inputs: list[Spec], device: torch.device, init
 def build_method(config: Config, encoder: Encoder, planner: Planner) -> Method:
     if planner.source.needs_dropout and not encoder.has_dropout and not config.uses_labels:
         raise MocoError(f"{config.model.backbone} has no dropout, so the two views of a text would be identical.")
-    bank = config.stores_features and config.queue.kind == "bank"
-    kind = Bank if bank else TwoViews if config.two_views else METHODS[config.method.name]
-    return Parts(config, encoder, planner).assemble(kind)
+    part = config.method_part
+    if part.traits.forms and (config.uses_bank or config.two_views):
+        part = replace(part, target=Bank if config.uses_bank else TwoViews)
+    with seeded(config.seed):
+        return part.load()(**config.arguments(part, Parts(config, encoder, planner)))
 
 
 def _compiles(config: Config, planner: Planner, done: int) -> bool:
@@ -128,8 +95,15 @@ def _compiles(config: Config, planner: Planner, done: int) -> bool:
 def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, done: int = 0) -> Learner:
     train, method = config.train, build_method(config, encoder, planner)
     optimizer = Optimizer(method.parameters(), train.optimizer, train.weight_decay, scaled=train.precision == "fp16")
+    foreign = [str(part) for part in config.step_parts if not part.traits.capturable and part.foreign]
     learner = Learner(
-        method, planner, optimizer, lambda step: learning_rate(train, planner.order.stage(step), step), job, train.graph
+        method,
+        planner,
+        optimizer,
+        lambda step: learning_rate(train, planner.order.stage(step), step),
+        job,
+        train.graph,
+        foreign,
     )
     if _compiles(config, planner, done):
         log.info("The first steps take a minute or two: they are compiled. train.compile=false skips that.")
@@ -146,11 +120,13 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     source, train = build_source(config, device, like=saved["inputs"][0] if saved else None), config.train
     if saved:
         require_same_data(Path(config.out or ""), source, saved)
-    elif len(source.inputs) > 1 and config.method.name == "moco" and not config.method.symmetric:
+    elif len(source.inputs) > 1 and config.method_part.traits.stores and not config.method.symmetric:
         raise MocoError(
-            f"{config.data.name} data has two towers, and method.name=moco would never train the second, which makes "
-            "the keys. Set method.symmetric=true, or use pairs or clip."
+            f"{config.data.name} data has two towers, and {config.method.name} would never train the second, "
+            "which makes the keys. Set method.symmetric=true, or use pairs or clip."
         )
+    if not saved and config.eval.metrics:
+        require_unseen(config.model.weights, source)
     if (config.uses_labels or config.continual.tasks) and source.labels is None:
         raise MocoError(f"{label_user(config)} needs labels, and {config.data.root} has none (see docs/data.md).")
     if source.size < train.batch_size:

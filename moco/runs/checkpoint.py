@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from moco.errors import MocoError
+from moco.runs.migrations import upgraded
 from moco.system.files import atomic
 from moco.system.formats import FORMAT, check_format
-from moco.runs.migrations import upgraded
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

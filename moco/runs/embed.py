@@ -9,23 +9,22 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 import numpy as np
 
 from moco.config.parse import Settings
-from moco.data.readers import recordings
 from moco.data.format_one import as_trained
-from moco.data.readers import decode
-from moco.data.sources.hold import hold_images, unreadable
+from moco.data.readers import decode, recordings
 from moco.data.readers.listing import find_files
-from moco.data.source import Items
 from moco.data.readers.tables import read_table
+from moco.data.source import Items
 from moco.data.sources import relations
+from moco.data.sources.hold import hold_images, unreadable
 from moco.data.sources.sentences import read_sentences
 from moco.data.sources.tokens import Tokens
 from moco.data.sources.windows import Windows, read_alike
-from moco.system.device import tune_process, upload
 from moco.errors import MocoError
 from moco.evaluation.features import encode_items
-from moco.system.files import atomic, require_new
 from moco.runs.start import backbone_name
 from moco.runs.trained import Trained, load_trained
+from moco.system.device import tune_process, upload
+from moco.system.files import atomic, require_new
 
 log = logging.getLogger("moco")
 Named = tuple[Items, list[str]]

@@ -3,17 +3,21 @@
 import json
 import logging
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save
-from torch import nn
+from torch import Tensor, nn
 
+from moco.config import plugins, registry
+from moco.config.parse import as_saved, from_saved
 from moco.errors import MocoError
-from moco.system.files import atomic, require_new
-from moco.system.formats import FORMAT
-from moco.models.backbones import create_backbone
+from moco.models.backbones import Spec, blank_input, create_backbone
 from moco.runs.start import backbone_name
 from moco.runs.trained import load_trained
 from moco.runs.weights import description_in, load_exactly, read_export, stock_model
+from moco.system.files import atomic, require_new
+from moco.system.formats import FORMAT
+from moco.system.seeding import seeded
 
 log = logging.getLogger("moco")
 
@@ -38,7 +42,7 @@ def export(run: Path, out: Path) -> None:
     heads_path = out.with_suffix(".heads.safetensors") if len(towers) > 1 and heads.state_dict() else None
     require_new(*paths, *filter(None, [heads_path]))
     for side, (path, tower) in enumerate(zip(paths, towers)):
-        description = {"format": FORMAT, "config": config.model_dump(), "inputs": trained.inputs, "side": side}
+        description = {"format": FORMAT, "config": as_saved(config), "inputs": trained.inputs, "side": side}
         metadata = {
             "format": "pt",
             "backbone": backbone_name(config, trained.inputs, side),
@@ -55,13 +59,28 @@ def load_backbone(path: str | Path) -> nn.Module:
 
     Its `preprocessing` describes the input that it was trained on.
     """
-    path = Path(path)
-    weights, metadata = read_export(path)
+    plugins.load()
+    weights, metadata = read_export(path := Path(path))
     description = description_in(metadata, path)
-    spec, small_stem = description["inputs"][description["side"]], description["config"]["model"]["small_stem"]
-    model = stock_model(create_backbone(metadata["backbone"], spec, small_stem=small_stem))
-    load_exactly(model, weights, path)
-    model.preprocessing = spec
+    from_saved(description["config"])
+    with seeded(0):
+        return stock_backbone(
+            metadata["backbone"], description["config"], description["inputs"][description["side"]], weights, path
+        )
+
+
+def stock_backbone(
+    name: str, config: dict[str, Any], spec: Spec, weights: dict[str, Tensor], origin: Path
+) -> nn.Module:
+    """As its own library builds it, with plain BatchNorm. `config` is as a run saves it."""
+    options = (
+        config.get(name) if (part := registry.find("model.backbone", name)) and part.options.model_fields else None
+    )
+    model = stock_model(create_backbone(name, spec, small_stem=config["model"]["small_stem"], options=options))
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        model(blank_input(spec))
+    load_exactly(model, weights, origin)
+    model.preprocessing = spec  # type: ignore[assignment]
     if stock := getattr(model, "pretrained_cfg", None):  # which timm's own transforms read
         stock |= {
             "input_size": (spec["channels"], spec["size"], spec["size"]),

@@ -10,7 +10,8 @@ import yaml
 
 from moco.config import recipes
 from moco.config.identity import differences
-from moco.config.parse import validate
+from moco.config.parse import read_yaml, validate
+from moco.config.registry import Part
 from moco.config.schema import Config
 from moco.errors import MocoError
 from moco.system.files import write_text
@@ -54,8 +55,14 @@ class RunFolder:
             raise MocoError(f"{self.path} holds a run with other settings: {', '.join(changed)}. Choose another `out`.")
         return saved
 
-    def write_config(self, config: Config) -> None:
-        text = yaml.safe_dump({"format": FORMAT, **config.model_dump()}, sort_keys=False, allow_unicode=True)
+    def changed_parts(self, config: Config, last: bool = False) -> list[Part]:
+        """Foreign parts whose source is not what the run here was trained with all along, or at `last`."""
+        records = read_yaml(self.config_file).get("parts", {}) if self.config_file.exists() else {}
+        saved = {label: record["digest"].split()[-1] if last else record["digest"] for label, record in records.items()}
+        return [part for part in config.foreign_parts if saved.get(part.label, part.digest) != part.digest]
+
+    def write_config(self, saved: Row) -> None:
+        text = yaml.safe_dump({"format": FORMAT, **saved}, sort_keys=False, allow_unicode=True)
         if (
             self.config_file.exists()
             and not self.checkpoint.exists()

@@ -9,18 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from moco.config.rules import PUBLIC_IMAGES
+from moco.config.registry import find
 from moco.config.schema import Config
 from moco.errors import MocoError
-from moco.models.backbones import OWN_BACKBONES, Spec
+from moco.models.backbones import Spec
 from moco.models.sentence_layout import Layout, read_layout
 from moco.models.timm_models import published_settings
-from moco.models.pretrained import from_pretrained
 from moco.runs.weights import read_weights
+from moco.system.pretrained import from_pretrained
 
 log = logging.getLogger("moco")
-_IMAGES = (*PUBLIC_IMAGES, "folder", "captions")
-_GREY = ("digits", "fashion-mnist")
 _BROUGHT = ("mean", "std", "centre_crop", "squash", "interpolation", "range")
 
 
@@ -31,7 +29,7 @@ def _image_preprocessing(config: Config) -> Spec:
         if spec:
             return spec if spec["kind"] == "image" else {}
         log.warning("%s names no preprocessing. Set data.mean and data.std if it needs its own.", model.weights)
-    if not model.pretrained or model.backbone in OWN_BACKBONES:
+    if not model.pretrained or find("model.backbone", model.backbone):
         return {}
     published = published_settings(model.backbone)
     return {key: published[key] for key in ("mean", "std", "interpolation")} | {
@@ -42,9 +40,9 @@ def _image_preprocessing(config: Config) -> Spec:
 
 def with_preprocessing(config: Config, like: Spec | None) -> Config:
     """The settings to read the data with."""
-    if like is not None or config.data.name not in _IMAGES:
+    if like is not None or config.data_part.traits.input != "image":
         return config
-    spec, channels = _image_preprocessing(config), 1 if config.data.name in _GREY else 3
+    spec, channels = _image_preprocessing(config), 1 if config.data_part.traits.grey else 3
     brought = {key: spec[key] for key in _BROUGHT if spec.get(key) and getattr(config.data, key) is None}
     for key in brought.keys() & {"mean", "std"}:  # timm sums a first layer's colours for a grey image
         values = list(map(float, brought[key]))

@@ -1,45 +1,52 @@
-"""From settings to a method. Its constructor names the parts that it takes, and each is made here on demand."""
+"""What a method, a loss or a policy can name as a parameter. Each is made from the settings on demand."""
 
-import inspect
 import logging
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from moco.config.schema import Config, Refresh
+from moco.config.schema import Config
 from moco.data.plan import Planner
-from moco.system.device import upload
 from moco.errors import MocoError
-from moco.losses.in_batch import nt_xent
-from moco.losses.infonce import info_nce
-from moco.losses.labelled import class_means, conpl, cpl, supcon
+from moco.losses.candidates import Candidates
 from moco.losses.selection import Selection
-from moco.memory import policies
+from moco.losses.stored import chosen
 from moco.memory.bucket import FeatureBucket
 from moco.methods.contrast import Contrast
 from moco.methods.descriptions import Described
 from moco.methods.keys import KeyEncoder
-from moco.methods.method import Loss, Method
+from moco.methods.method import Loss
 from moco.methods.negatives import Negatives
 from moco.methods.refresher import Refresher
 from moco.methods.replay import Replay
 from moco.methods.store import Store
 from moco.models.encoder import Encoder
+from moco.system.device import upload
+from moco.system.seeding import repeated
 
 log = logging.getLogger("moco")
 
 
-def _policy(settings: Refresh) -> policies.Policy | None:
-    return {
-        "none": None,
-        "oldest": policies.Oldest(settings.budget),
-        "hardest": policies.Hardest(settings.budget),
-        "full": policies.Full(),
-        "moments": policies.Moments(),
-        "transport": policies.Transport(settings.budget, settings.ridge),
-    }[settings.policy]
+class _ForEachQuery:
+    """A loss that gives one value a query, and leaves the choice of negatives to `Candidates.allowed`."""
+
+    def __init__(self, loss: Loss, name: str, check: bool) -> None:
+        self.loss, self.name, self.check = loss, name, check
+
+    def __call__(self, queries: Tensor, keys: Any, candidates: Candidates) -> Tensor:
+        candidates = chosen(queries, keys, candidates)
+        losses = self.loss(queries, keys, candidates)
+        if not isinstance(losses, Tensor) or losses.shape != (len(queries),):
+            found = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+            raise MocoError(f"{self.name} must give one loss for each query, ({len(queries)},); it gave {found}.")
+        if self.check:
+            self.check = False
+            repeated(self.name, lambda: self.loss(queries.detach(), keys, candidates), queries.device)
+        return losses.mean()
 
 
 class Parts:
@@ -48,11 +55,14 @@ class Parts:
         self.encoder, self.device, self.steps = encoder, planner.device, planner.order.steps
         self.temperature, self.momentum, self.symmetric = method.temperature, method.momentum, method.symmetric
         self.view_count, self.given_only = planner.source.view_count, config.negatives.strategy == "given"
-        self.labelled = method.name in ("supcon", "cpl", "conpl")
-        self._bank = config.stores_features and config.queue.kind == "bank"
-
-    def assemble(self, kind: type[Method]) -> Method:
-        return kind(**{name: getattr(self, name) for name in list(inspect.signature(kind.__init__).parameters)[1:]})
+        self.margin, self.slope, self.closeness = method.margin, method.slope, method.closeness
+        self.budget, self.ridge = config.refresh_budget, config.refresh.ridge
+        self.labelled, self.normalised, self._bank = (
+            bool(config.objective_has("labels")),
+            encoder.normalise,
+            config.uses_bank,
+        )
+        self.classes = 0 if planner.source.labels is None else int(planner.source.labels.max()) + 1
 
     @cached_property
     def contrast(self) -> Contrast:
@@ -72,18 +82,10 @@ class Parts:
 
     @cached_property
     def loss(self) -> Loss:
-        method, labels, tau = self._config.method, self._planner.source.labels, self.temperature
-        classes, normalise = 0 if labels is None else int(labels.max()) + 1, self.encoder.normalise
-        losses: dict[str, Loss] = {
-            "moco": lambda q, k, c: info_nce(q, k, c, tau),
-            "simclr": lambda q, k, c: nt_xent(q[: len(q) // 2], q[len(q) // 2 :], tau, c),
-            "supcon": lambda q, k, c: supcon(q, c.queries.labels, tau, c, keys=k),
-            "cpl": lambda q, k, c: cpl(q, c.queries.labels, c, None, tau, method.margin, method.slope, keys=k),
-            "conpl": lambda q, k, c: conpl(
-                q, c.queries.labels, class_means(c, classes, normalise), method.closeness, overall=True
-            ),
-        }
-        return losses[method.name]
+        part = self._config.loss_part
+        assert part
+        loss = partial(part.load(), **self._config.arguments(part, self, given=3))
+        return loss if part.traits.whole else _ForEachQuery(loss, str(part), check=not part.traits.capturable)
 
     @cached_property
     def key_encoder(self) -> KeyEncoder:
@@ -123,10 +125,11 @@ class Parts:
             )
         remake = partial(planner.remake, size=filler.group_size, shuffled=not self._bank)
         replay = Replay(filler, remake, planner.size, self.device)
+        policy = config.policy_part.load()(**config.arguments(config.policy_part, self))
         return Store(
             self.contrast,
             bucket,
-            Refresher(_policy(config.refresh), config.refresh.every, replay, self.temperature),
+            Refresher(policy, config.refresh.every, replay, self.temperature),
             views,
             sample=queue.sample,
             decay=config.method.age_decay,

@@ -5,14 +5,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from moco.runs import checkpoint
+from moco.config.registry import find
 from moco.config.schema import Config, Model
 from moco.errors import MocoError
-from moco.models.backbones import OWN_BACKBONES, Spec, create_backbone
+from moco.models.backbones import Spec, check_foreign, create_backbone
 from moco.models.sentence_layout import read_layout
 from moco.models.timm_models import published_settings
-from moco.models.pretrained import model_file
+from moco.runs import checkpoint
 from moco.runs.weights import Weights, load_exactly, read_export, read_weights, stock_model
+from moco.system.pretrained import model_file
 
 _SAME_NETWORK = {"moco_v3_vit_base": "vit_base_patch16_224"}
 
@@ -47,7 +48,11 @@ def _require_whole_patches(backbone: nn.Module, name: str, size: int) -> None:
     if not isinstance(layer, nn.Conv2d) or layer.kernel_size != layer.stride or layer.padding != (0, 0):
         return
     patch, pads = layer.stride[0], getattr(backbone.patch_embed, "dynamic_img_pad", False)
-    if size % patch and not pads and (name in OWN_BACKBONES or size != published_settings(name)["input_size"][-1]):
+    if (
+        size % patch
+        and not pads
+        and (find("model.backbone", name) or size != published_settings(name)["input_size"][-1])
+    ):
         raise MocoError(
             f"model.backbone={name} reads patches of {patch} pixels, and would never see the last {size % patch} rows "
             f"and columns of a view of {size}. Set data.size={size + patch - size % patch}."
@@ -81,7 +86,12 @@ def start_backbone(config: Config, inputs: list[Spec], side: int, initialise: bo
             "model.small_stem would replace the first layer of the published weights with a random one. "
             "Set model.small_stem=false (and data.size to enlarge small images), or model.pretrained=false."
         )
-    backbone = create_backbone(name, spec, pretrained, model.small_stem, model.pooling)
+    part = find("model.backbone", name)
+    backbone = create_backbone(
+        name, spec, pretrained, model.small_stem, model.pooling, config.options(part) if part else None
+    )
+    if part and part.foreign:
+        check_foreign(backbone, spec, str(part))
     if warm:
         require_as_trained(weights := read_weights(warm), model, spec, warm)
         load_exactly(stock_model(backbone), weights.tensors, warm)

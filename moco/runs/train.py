@@ -5,21 +5,22 @@ from contextlib import ExitStack
 
 import torch
 
-from moco.runs import checkpoint
-from moco.runs.build import build_source, build_trainer, with_precision
-from moco.config.parse import amend
+from moco.config.parse import amend, as_saved
 from moco.config.schema import Config
 from moco.data import ledger
-from moco.system.device import choose_device, device_name, peak_memory_mb, tune_process
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job, join, local_rank
 from moco.errors import MocoError
-from moco.system.files import exclusive
-from moco.system.formats import write_json
+from moco.runs import checkpoint
+from moco.runs.build import build_trainer, with_precision
 from moco.runs.folder import Row, RunFolder
+from moco.runs.opening import build_source
 from moco.runs.recorder import Recorder
 from moco.runs.remote import answer_agent
 from moco.runs.summary import provenance, summarise
+from moco.system.device import choose_device, device_name, peak_memory_mb, tune_process
+from moco.system.files import exclusive
+from moco.system.formats import write_json
 from moco.training.loop import Trainer
 from moco.training.step import divergence
 
@@ -38,6 +39,11 @@ def train(config: Config) -> Row:
             return with_precision(settled, device), folder.finished, folder.checkpoint.exists()
 
         resolved, finished, started = job.on_leader(claim)
+        changed = ", ".join(map(str, folder.changed_parts(resolved))) if job.leads and started else ""
+        if finished and job.leads and folder.changed_parts(resolved, last=True):
+            raise MocoError(f"{folder.path} is finished, but with another version of {changed}. Choose another `out`.")
+        if changed:
+            log.warning("The source of %s has changed since this run began. It goes on with the new one.", changed)
         if finished:
             job.on_leader(lambda: _require_same_data(resolved, folder))
             log.info("%s is finished already. To train again, choose another `out`.", folder.path)
@@ -85,15 +91,16 @@ def _agree(job: Job) -> None:
 
 def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) -> Row:
     source, device = trainer.learner.planner.source, trainer.learner.device
-    folder.write_config(config)
-    ledger.write_ledger(folder.path, source)
+    changed = folder.changed_parts(config) if trainer.step else []
+    folder.write_config(settings := as_saved(config, {part.label: f"several, last {part.digest}" for part in changed}))
+    ledger.write_ledger(folder.path, source, config.model.weights)
     recorder = Recorder(config, folder, trainer.step, trainer.order.steps, tracking)
 
     def save() -> None:
         state = trainer.state_dict()
         if not checkpoint.is_finite(state):
             raise divergence(trainer.step, "some weights are")
-        about = {"config": config.model_dump(), "inputs": source.inputs, "fingerprint": source.fingerprint}
+        about = {"config": settings, "inputs": source.inputs, "fingerprint": source.fingerprint}
         checkpoint.save(folder.checkpoint, {**state, **about, "tracking": recorder.state_dict()})
         _agree(trainer.job)
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from moco.runs import checkpoint
-from moco.runs.build import build_encoder, with_precision
 from moco.config import recipes
-from moco.config.parse import Settings, flatten, settings_of, validate
-from moco.config.rules import PUBLIC_IMAGES
+from moco.config.parse import Settings, from_saved, settings_of, validate
+from moco.config.registry import parts, require
 from moco.config.schema import Config
 from moco.data.sources.stores import for_photographs, image_spec
-from moco.system.device import choose_device
 from moco.errors import MocoError
 from moco.models.backbones import Spec
 from moco.models.encoder import Encoder
-from moco.runs.start import require_as_trained
+from moco.runs import checkpoint
+from moco.runs.build import build_encoder, with_precision
 from moco.runs.folder import RunFolder
+from moco.runs.start import require_as_trained
 from moco.runs.weights import Weights, description_in, load_exactly, official_weights, read_export, stock_model, under
+from moco.system.device import choose_device
 
 log = logging.getLogger("moco")
 _FREE = ("data.", "columns.", "eval.", "train.device", "train.precision")
@@ -41,14 +41,20 @@ class Trained:
 
 
 def _own(state: dict[str, Any], overrides: Settings) -> Settings:
+    free = [*parts("data.name"), *parts("eval.metrics")]
     for key in overrides:
-        if not key.startswith(_FREE) or key in _FIXED_BY_TRAINING:
+        if not key.startswith((*_FREE, *(f"{part.name}." for part in free))) or key in _FIXED_BY_TRAINING:
             raise MocoError(f"{key} was fixed by training. Only data.*, columns.*, eval.* and the device can change.")
-    settings = flatten(state["config"])
+    settings = from_saved(state["config"])
     if "data.root" in overrides or "data.name" in overrides:  # other data: the run's choices about its own lapse
         settings |= {"data.root": None, "data.limit": None, "data.stream": None}
         folder = Path(overrides.get("data.root", ""))
-        if settings["data.name"] in PUBLIC_IMAGES and not any(any(folder.glob(pattern)) for pattern in _ARCHIVES):
+        source = require("data.name", settings["data.name"]).traits
+        if (
+            source.input == "image"
+            and source.root != "needed"
+            and not any(any(folder.glob(pattern)) for pattern in _ARCHIVES)
+        ):
             settings["data.name"] = "folder"
     if settings["train.precision"] != "fp32":  # the run's own may not suit this machine
         settings["train.precision"] = "auto"

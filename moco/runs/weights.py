@@ -9,12 +9,13 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from moco.runs import checkpoint
 from moco.data.sources.stores import IMAGENET
 from moco.errors import MocoError
-from moco.system.formats import check_format
+from moco.models.text import TextBackbone
 from moco.models.vit import VITS
+from moco.runs import checkpoint
 from moco.runs.folder import RunFolder
+from moco.system.formats import check_format
 
 _OFFICIAL = {
     "module.encoder_q.": "moco",
@@ -44,7 +45,7 @@ def under(state: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
 
 def stock_model(backbone: nn.Module) -> nn.Module:
     """The model as its own library builds it: a text backbone wraps one."""
-    return backbone.get_submodule("model") if hasattr(backbone, "pooling") else backbone
+    return backbone.model if isinstance(backbone, TextBackbone) else backbone
 
 
 def read_export(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from moco.config.identity import short_hash
-from moco.config.parse import Settings, amend
+from moco.config.parse import FIELDS, Settings, amend
+from moco.config.registry import missing
 from moco.config.rules import metrics_for
 from moco.config.schema import Config
 from moco.data import ledger
@@ -20,7 +21,7 @@ from moco.data.sources.interactions import require_same_ids
 from moco.errors import MocoError
 from moco.evaluation import published_probe
 from moco.evaluation.evaluator import Evaluator
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from moco.runs.trained import Trained, load_trained
 from moco.studies.report.page import details_section, page
 from moco.system.device import tune_process
@@ -32,7 +33,9 @@ log = logging.getLogger("moco")
 
 def _every_metric(config: Config, source: Source) -> list[str]:
     prompts = isinstance(source.benchmark, Retrieval) and source.benchmark.class_names
-    return [name for name in metrics_for(config) if name != "zero_shot" or prompts]
+    return [
+        part.name for part in metrics_for(config) if part.target and ("prompts" not in part.traits.tasks or prompts)
+    ]
 
 
 @contextmanager
@@ -57,7 +60,7 @@ def _recall(trained: Trained, own: Config, source: Source) -> np.ndarray | None:
         with suppress(MocoError, OSError):
             config = amend(own, {"data.root": root})
             same = (config.data, config.columns) == (trained.config.data, trained.config.columns)
-            then = source if same else build_source(config, torch.device("cpu"), like)
+            then = source if same else build_source(config, torch.device("cpu"), like, views=False)
             if STAMP in like:
                 intact = like[STAMP] == ledger.data_fingerprint(then)
             else:  # an export of format 1 has no fingerprint
@@ -105,14 +108,20 @@ def evaluate(path: Path, overrides: Settings) -> dict[str, float]:
         config = amend(config, published_probe.AUGMENT | {"eval.metrics": config.eval.metrics or ["linear"]})
     tune_process(device, config.train.precision)
     ours = _is_ours(path, trained)
-    source = build_source(config, device, like=trained.inputs[0] if ours else trained.inputs[0] | {STAMP: ""})
+    like = trained.inputs[0] if ours else trained.inputs[0] | {STAMP: ""}
+    source = build_source(config, device, like, views=config.views_part.target is not None)
     if source.benchmark is None:
         raise MocoError(f"{config.data.root} has no held-out split with labels or scores (see docs/data.md).")
     if trained.inputs[-1]["kind"] == "id":
         require_same_ids("item", trained.inputs[-1]["names"], source.inputs[-1].get("names", []))
     if ours:
         _refuse_trained_on(path, trained, source, other_data=bool({"data.root", "data.name"} & overrides.keys()))
-    config = amend(config, {"eval.metrics": config.eval.metrics or _every_metric(config, source)})
+    own = {key: value for key, value in overrides.items() if key not in FIELDS}  # a metric's, once it is in use
+    config = amend(config, {"eval.metrics": config.eval.metrics or _every_metric(config, source)} | own)
+    if config.views_part.target is None and any(
+        p.name == "views" for part in config.metric_parts for p in part.wants()
+    ):
+        raise missing([config.views_part])
     evaluator = Evaluator(config, source, device, picture="eval.metrics" not in overrides)
     scores = evaluator(trained.encoder, trained.step or 0)
     about = ledger.describe(source, config)

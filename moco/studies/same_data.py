@@ -14,7 +14,13 @@ _NAMED = 3
 
 def data_settings(config: Config) -> str:
     """Equal for trials that are told to read the same samples."""
-    return repr({key: value for key, value in experiment(config).items() if key.startswith(("data.", "columns."))})
+    return repr(
+        {
+            key: value
+            for key, value in experiment(config).items()
+            if key.startswith(("data.", "columns.", f"{config.data.name}."))
+        }
+    )
 
 
 def data_name(config: Config) -> str:

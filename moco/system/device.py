@@ -56,11 +56,16 @@ def tune_process(device: torch.device, precision: str) -> None:
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = precision != "fp32"
         torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
-    elif platform.libc_ver()[0] == "glibc":
-        # glibc hands each large activation back to the kernel, and the next step faults its pages in again.
+    else:
+        _keep_freed_blocks(1 << 30)
+
+
+def _keep_freed_blocks(size: int) -> None:
+    """glibc hands each larger activation back to the kernel, and the next step faults its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -131,3 +136,19 @@ class Stopwatch:
             end.synchronize()
             self._seconds += start.elapsed_time(end) / 1000
         return self._seconds
+
+
+@contextmanager
+def untuned_afterwards() -> Iterator[None]:
+    """Takes back `tune_process` and `choose_device`, for a process that is not ours."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.allow_tf32, torch.get_float32_matmul_precision()
+    index = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32, precision = before
+        torch.set_float32_matmul_precision(precision)
+        _keep_freed_blocks(1 << 25)  # glibc's own cannot be read. It grows to this.
+        if index is not None:
+            torch.cuda.set_device(index)

@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM as a request to stop at the next safe point."""
 
 import signal
+import threading
 from typing import Any
 
 
@@ -16,7 +17,8 @@ class StopRequest:
         self.signal = number
 
     def __enter__(self) -> "StopRequest":
-        self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        heard = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        self._previous = {number: signal.signal(number, self._handle) for number in heard}
         return self
 
     def __exit__(self, *exception: object) -> None:

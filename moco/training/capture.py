@@ -6,25 +6,23 @@ same state. Only a later turn can show a number that the recording has frozen.
 """
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
 from moco.data.inputs import Inputs, describe
 from moco.distributed.job import Job
 from moco.errors import MocoError
 from moco.system.kernels import first_line
 from moco.training.graphs import CudaGraphs
+from moco.training.states import disagreement, on_host
 
 log = logging.getLogger("moco")
 _REHEARSED, _RECORDED, _COMPARED = 2, 3, 4
 _KINDS = 16  # kept at once
-_TOLERANCE = 0.05  # of what the step changes: a GPU adds gradients in no fixed order
 
 
 class Stateful(Protocol):
@@ -40,40 +38,6 @@ class _Kind:
     inputs: Inputs
     turns: int = 0
     replay: Callable[[], Any] | None = None
-
-
-def _on_host(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _on_host(value) for name, value in state.items()}
-    return state.detach().to("cpu", copy=True) if isinstance(state, Tensor) else state
-
-
-def _parts(state: dict[str, Any]) -> dict[str, list[Tensor]]:
-    """Tensors by the part that they belong to, such as `method.encoder`. Single ones can be all rounding error."""
-    parts: dict[str, list[Tensor]] = defaultdict(list)
-    for owner, content in state.items():
-        for name, value in content.items() if isinstance(content, dict) else ():
-            leaves: list[Tensor] = []
-            describe(value, leaves)
-            for leaf in leaves:
-                parts[f"{owner}.{str(name).partition('.')[0]}"].append(leaf)
-    return parts
-
-
-def disagreement(before: dict[str, Any], expected: dict[str, Any], found: dict[str, Any]) -> str | None:
-    """The first part of the state that the replay left otherwise than the eager step."""
-    first, wanted, got = map(_parts, (before, expected, found))
-    for name in wanted:
-        error = change = 0.0
-        for start, eager, replayed in zip(first[name], wanted[name], got[name], strict=True):
-            if not eager.is_floating_point():
-                error += 0.0 if torch.equal(eager, replayed) else float("inf")
-            else:
-                error += float((replayed - eager).square().sum())
-                change += float((eager - start).square().sum())
-        if not error <= _TOLERANCE**2 * change:
-            return f"a replay left {name} otherwise than an eager step"
-    return None
 
 
 class Capture:
@@ -118,7 +82,7 @@ class Capture:
         return kind.replay()
 
     def _record(self, graphs: CudaGraphs, kind: _Kind, step: Callable[[], Any]) -> None:
-        before, problem = _on_host(self.state.state_dict()), None
+        before, problem = on_host(self.state.state_dict()), None
         try:
             kind.replay = graphs.record(step)
         except Exception as error:  # a driver, a library or a user's layer can refuse in any way
@@ -127,12 +91,13 @@ class Capture:
         self._agree(problem)
 
     def _compare(self, graphs: CudaGraphs, replay: Callable[[], Any], step: Callable[[], Any]) -> Any:
-        before = _on_host(self.state.state_dict())
+        before = on_host(self.state.state_dict())
         replay()
-        found = _on_host(self.state.state_dict())
+        found = on_host(self.state.state_dict())
         self.state.load_state_dict(before)
         result = graphs.run(step)
-        self._agree(disagreement(before, _on_host(self.state.state_dict()), found))
+        part = disagreement(before, on_host(self.state.state_dict()), found)
+        self._agree(part and f"a replay left {part} otherwise than an eager step")
         return result
 
     def _agree(self, problem: str | None) -> None:

@@ -10,10 +10,11 @@ from moco.distributed.collectives import world_size
 from moco.distributed.job import Job
 from moco.errors import MocoError, Stopped
 from moco.evaluation.evaluator import Evaluator
-from moco.runs.folder import Row
 from moco.system.signals import StopRequest
 from moco.training.pace import Pace
 from moco.training.step import Learner
+
+Row = dict[str, Any]
 
 
 class Trainer:

@@ -1,6 +1,6 @@
 """One optimisation step, and the state that it changes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moco.data.draws import Stream, hashed
 from moco.data.plan import Plan, Planner
 from moco.distributed.collectives import average_in_place, copy_from_leader, total, world_size
 from moco.distributed.job import Job
@@ -16,9 +17,11 @@ from moco.methods.batch import Make, assemble, batch_inputs
 from moco.methods.method import Method, Outcome
 from moco.models.batchnorm import running_statistics
 from moco.models.encoder import Encoder
+from moco.system.seeding import not_repeating, seeded
 from moco.training.capture import Capture
 from moco.training.graphs import graphs_for
 from moco.training.optimizer import Optimizer
+from moco.training.states import disagreement, on_host
 
 
 def divergence(step: int, what: str) -> MocoError:
@@ -29,7 +32,10 @@ def divergence(step: int, what: str) -> MocoError:
 
 
 class Learner:
-    """`rate` gives a step's learning rate. `graph` is auto, True or False, as `train.graph` is."""
+    """`rate` gives a step's learning rate. `graph` is auto, True or False, as `train.graph` is.
+
+    `foreign` names parts of the step that are not known to be capturable. With any, each step is eager and seeded.
+    """
 
     def __init__(
         self,
@@ -39,9 +45,10 @@ class Learner:
         rate: Callable[[int], float],
         job: Job,
         graph: str | bool = "auto",
+        foreign: Sequence[str] = (),
     ) -> None:
         self.method, self.planner, self.optimizer, self.rate = method, planner, optimizer, rate
-        self.device = planner.device
+        self.device, self.foreign, self._taken = planner.device, foreign, 0
         self.make: Make = planner.source.make  # it may be replaced by a compiled one
         self.passes: float | None = None  # of an encoder for each sample, as counted in a step
         self._encoders = [module for module in method.modules() if isinstance(module, Encoder)]
@@ -57,13 +64,15 @@ class Learner:
             return "graphs need a GPU"
         if any(spec["kind"] == "text" for spec in self.planner.source.inputs):
             return "text models read their masks on the host"
-        return self.method.obstacle()
+        return f"{self.foreign[0]} is not registered as capturable" if self.foreign else self.method.obstacle()
 
     def _step(self, plan: Plan, inputs: dict[str, Any]) -> Outcome:
         """The step itself: a function of `inputs` and of state that stays where it is. A graph replays it."""
         before = sum(encoder.encoded for encoder in self._encoders)
         batch = assemble(plan, inputs, self.make)
         outcome: Outcome = self.method(batch)
+        if not isinstance(outcome, Outcome) or outcome.loss.ndim:
+            raise MocoError(f"{type(self.method).__name__}.forward must return an Outcome whose loss is one number.")
         self.optimizer.step(outcome.loss, inputs["rate"])
         self.method.after_step(batch, outcome)
         average_in_place(self._statistics)
@@ -72,6 +81,26 @@ class Learner:
         self.passes = (sum(encoder.encoded for encoder in self._encoders) - before) * world_size() / len(plan.ids)
         return Outcome(loss, {name: v.detach() if isinstance(v, Tensor) else v for name, v in outcome.metrics.items()})
 
+    def _foreign_step(self, plan: Plan, inputs: dict[str, Any]) -> Outcome:
+        """The first is taken twice, and so is the third, by when a store has something to refresh."""
+
+        def take() -> Outcome:
+            with seeded(int(hashed(self.planner.seed, Stream.FOREIGN, plan.step)[0]), self.device):
+                return self._step(plan, inputs)
+
+        self._taken += 1
+        if self._taken not in (1, 3):
+            return take()
+        before = on_host(self.state_dict())
+        take()
+        first = on_host(self.state_dict())
+        self.load_state_dict(before)
+        outcome = take()
+        self.check()
+        if disagreement(before, on_host(self.state_dict()), first, exactly=self.device.type == "cpu"):
+            raise not_repeating(" or ".join(self.foreign))
+        return outcome
+
     def step(self, plan: Plan) -> Outcome:
         """The host's work around a step. The outcome holds until the next."""
         stage = self.planner.order.stage(plan.step)
@@ -79,7 +108,7 @@ class Learner:
             self.method.begin(plan.step, self.planner.first_views(stage.cover))
         rate = self.rate(plan.step)
         inputs = batch_inputs(plan, self.method.plan(plan)) | {"rate": np.array(rate, dtype=np.float32)}
-        outcome = self.capture(partial(self._step, plan), inputs, plan.eager)
+        outcome = self.capture(partial(self._foreign_step if self.foreign else self._step, plan), inputs, plan.eager)
         if self.device.type == "cpu":  # a GPU is asked only at logged steps, and before each checkpoint
             self.check()
         return Outcome(outcome.loss, outcome.metrics | self.method.note(plan) | {"lr": rate})

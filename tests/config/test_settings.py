@@ -146,6 +146,7 @@ def test_a_batch_that_cannot_be_divided_is_refused_with_sizes_that_work():
 
 
 def test_help_and_a_refused_setting_import_no_torch():
-    script = "import sys; from moco.commands.main import main; main(['--help']); main(['train', 'a=1']); main(['sweep', 'a=1,2'])"
+    script = "import sys; from moco.commands.main import main; "
+    script += "main(['--help']); main(['train', 'a=1']); main(['sweep', 'a=1,2'])"
     output = finish(start("-c", script + "; print('torch' in sys.modules)"))
-    assert "moco train" in output and output.strip().endswith("False")
+    assert "usage: moco" in output and output.strip().endswith("False")

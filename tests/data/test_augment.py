@@ -28,7 +28,7 @@ def augmented(augmenter, images, seeds):
 
 def apply(steps, images):
     for operation, values in steps:
-        images = operation(images, torch.tensor(values, dtype=torch.float32))
+        images = operation(images, torch.tensor(values, dtype=torch.float32)[..., None, None])
     return images
 
 
@@ -36,7 +36,7 @@ def apply(steps, images):
 def test_crop_and_flip_match_torchvision(images, size):
     boxes = torch.from_numpy(draw_boxes(SEEDS, 20, 26, EVERYTHING))
     assert 0 < boxes[:, 4].sum() < len(boxes)
-    for image, box, ours in zip(images, boxes.int().tolist(), ops.resized_crop(images, boxes, boxes[:, 4], size)):
+    for image, box, ours in zip(images, boxes.int().tolist(), ops.resized_crop(images, boxes[..., None, None], size)):
         expected = tv.resized_crop(image, *box[:4], [size, size], antialias=True)
         torch.testing.assert_close(ours, tv.horizontal_flip(expected) if box[4] else expected, atol=2e-5, rtol=0)
 

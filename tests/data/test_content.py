@@ -13,7 +13,7 @@ from moco.data import content
 from moco.data.draws import hashed
 from moco.data.source import Classification, Similarity
 from moco.errors import MocoError
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from tests.fixtures import WORDS, recipe_words, write_csv
 from tests.helpers import CPU, config, image_folder
 

@@ -12,7 +12,7 @@ from moco.data.order import Order
 from moco.data.readers import decode
 from moco.data.sources.stores import Resident, Streamed
 from moco.errors import MocoError
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from tests.helpers import CPU, config, image_folder, refused, run, take_steps, trainer, words
 
 FOLDER = "data.name=folder data.root=images"
@@ -67,12 +67,12 @@ def test_labels_follow_class_names_when_a_split_lacks_a_class(images):
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("length", [0, 100])
-def test_a_bad_file_is_named_or_skipped_and_counted(images, stream, length, capsys):
+def test_a_bad_file_is_named_or_skipped_and_counted(images, stream, length, capsys, caplog):
     bad, layers = images / "train/red/3.png", (FOLDER, f"data.stream={stream} train.batch_size=48")
     bad.write_bytes(bad.read_bytes()[:length])
     assert "red/3.png cannot be read" in refused(capsys, "train", *words(*layers))
     assert source(f"data.stream={stream} data.bad_files=skip").size == 47
-    assert "left out 1 of 96" in capsys.readouterr().err
+    assert "left out 1 of 96" in caplog.text
 
 
 def test_every_pixel_format_becomes_three_channels_of_the_same_grey():

@@ -12,8 +12,8 @@ from PIL import Image
 from moco.commands.main import main
 from moco.data.ledger import LEDGER, data_fingerprint
 from moco.errors import MocoError
-from moco.runs.build import build_source
 from moco.runs.folder import RunFolder
+from moco.runs.opening import build_source
 from moco.studies.evaluate import evaluate
 from tests.fixtures import recipe_words, write_csv
 from tests.helpers import CPU, config, image_folder, refused, run, trainer, words
@@ -164,7 +164,7 @@ def test_an_image_that_stopped_the_run_may_be_replaced_and_no_other(capsys):
     image_folder(Path("d"))
     layers = (FOLDER, "data.stream=true eval.metrics=[] train.batch_size=8 train.checkpoint_every=1")
     built = trainer(*layers)
-    late = Path(built.learner.planner.source.images.paths[built.order.ids(5)[0]])
+    late = Path(built.learner.planner.source.images.files.paths[built.order.ids(5)[0]])
     late.write_bytes(late.read_bytes()[:100])
     assert (
         f"{late} cannot be read" in refused(capsys, "train", *words(*layers)) and RunFolder("run").checkpoint.exists()
@@ -238,3 +238,12 @@ def test_a_format_1_run_keeps_the_rows_and_columns_that_it_read(data):
 def test_a_format_1_run_is_not_scored_on_what_it_trained_on(capsys):
     shutil.copytree(Path(__file__).parents[1] / "formats/1", "run")
     assert "was trained on" in refused(capsys, "eval", "run", "data.held_out=validation")
+
+
+def test_a_warm_start_scores_nothing_that_its_parent_trained_on(capsys):
+    image_folder(Path("d"))
+    assert main(["train", *words(FOLDER, "out=parent")]) == 0
+    child = (FOLDER, "model.weights=parent data.held_out=validation out=child")
+    assert "was trained on 6 of the 6" in refused(capsys, "train", *words(*child, "eval.metrics=knn"))
+    assert main(["train", *words(*child, "eval.metrics=[]")]) == 0
+    assert "was trained on 6 of the 6" in refused(capsys, "eval", "child")

@@ -19,8 +19,8 @@ from moco.data.tasks import plan_tasks
 from moco.errors import MocoError
 from moco.evaluation.continual import forgetting
 from moco.models.text import HEAD, TAIL
-from moco.runs.build import build_source
 from moco.runs.folder import RunFolder
+from moco.runs.opening import build_source
 from moco.runs.trained import load_trained
 from tests.fixtures import RECIPES, WORDS, recipe_words, text_model, write_csv
 from tests.helpers import CPU, batch_at, config, image_folder, run, take_steps, trainer

@@ -16,7 +16,7 @@ from moco.commands.main import main
 from moco.data.draws import hashed
 from moco.data.readers import decode, stored
 from moco.errors import MocoError
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from moco.studies.evaluate import evaluate
 from tests.helpers import CPU, config, image_folder, refused, run, words
 

@@ -11,7 +11,7 @@ from moco.commands.main import main
 from moco.config.schema import Data
 from moco.data.readers.recordings import in_order, read_recording
 from moco.errors import MocoError
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from tests.fixtures import write_csv
 from tests.helpers import CPU, config, run
 

@@ -11,7 +11,7 @@ from moco.data.readers.splits import read_splits
 from moco.data.readers.tables import read_table
 from moco.data.sources.sentences import read_sentences
 from moco.errors import MocoError
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from tests.fixtures import recipe_words, write_csv
 from tests.helpers import CPU, config, run
 

@@ -29,6 +29,11 @@ def basic(temperature=0.2, **options):
     return info_nce(v("A"), v("B"), v("CDF"), temperature, **options)
 
 
+def test_a_label_without_a_prototype_is_refused():
+    with pytest.raises(ValueError, match="Label 3 has no row"):
+        conpl(v("AB"), n("13"), v("CDE"))
+
+
 def mined():
     hardest = Candidates(v("CDF"), Tags.of(v("CDF")), Tags.of(v("A")), selection=Selection(count=2, mined=True))
     return info_nce(v("A"), v("B"), hardest, 0.2)

@@ -20,7 +20,7 @@ from moco.config import recipes
 from moco.errors import MocoError
 from moco.evaluation.published_probe import protocol_for
 from moco.models import vit
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from moco.runs.start import start_backbone
 from moco.runs.trained import load_trained
 from moco.studies.evaluate import evaluate

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from moco.commands.main import main
+from moco.config.parse import as_saved
 from moco.runs.folder import MANIFEST, RunFolder
 from moco.studies.report.compare import Estimate
 from moco.system.formats import read_json, write_json
@@ -22,7 +23,7 @@ def make_sweep(arms, split="validation"):
         for seed, knn in enumerate(scores):
             folder = RunFolder(f"sweep/trial{len(trials)}")
             folder.path.mkdir(parents=True)
-            folder.write_config(config(f"seed={seed} eval.metrics=knn data.held_out={split}", variant))
+            folder.write_config(as_saved(config(f"seed={seed} eval.metrics=knn data.held_out={split}", variant)))
             folder.append({"step": 0, "knn": 50})
             folder.append({"step": 6, "knn": knn, "loss": knn, "chance": 99, "age": 2, "drift_at_age/2": 0.1})
             write_json(

@@ -7,6 +7,7 @@ import pytest
 
 from moco.commands.main import main
 from moco.config import recipes
+from moco.config.parse import as_saved
 from moco.runs import checkpoint
 from moco.runs.folder import MANIFEST, RunFolder
 from moco.runs.train import train
@@ -142,7 +143,18 @@ def test_a_trial_without_a_fingerprint_is_checked_by_its_checkpoint(capsys):
 def test_a_study_finds_the_folder_that_it_had_before_it_named_its_split():
     root, (trial, *_) = planned("queue_size", "out=sweeps/queue_size-952db7bf")  # as release 0.1.0 names it
     trial.folder.path.mkdir(parents=True)
-    trial.folder.write_config(trial.config)
+    trial.folder.write_config(as_saved(trial.config))
     write_json(root / MANIFEST, {"trials": {trial.folder.path.name: trial.values}})
     assert planned("queue_size")[1][0].folder.path == trial.folder.path
     assert planned("queue_size", "data.held_out=validation")[0] != root
+
+
+def test_a_study_of_transport_keeps_its_folders():
+    root, trials = planned("momentum", "out=sweeps/momentum-ae6a6980")
+    trials[0].folder.path.mkdir(parents=True)
+    trials[0].folder.write_config(as_saved(trials[0].config))
+    write_json(root / MANIFEST, {"trials": {trials[0].folder.path.name: trials[0].values}})
+    assert (
+        planned("momentum")[1][-1].folder.path
+        == root / "method.momentum=0.999_refresh.policy=transport_seed=2-ccb76f33"
+    )

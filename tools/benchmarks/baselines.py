@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from moco.models.backbones import image_backbone
+from moco.models.backbones import create_backbone
 from moco.models.encoder import mlp
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from moco.system.device import DTYPES, tune_process
 from moco.system.private import dot_rows
 from tools.benchmarks.ours import loss_problem, settings
@@ -97,7 +97,7 @@ def training(words: list[str], workers: int, device: torch.device) -> Work:
         from lightly.models.utils import update_momentum
 
         head, follow = MoCoProjectionHead(128, 256, 128), update_momentum
-    backbone = image_backbone(config.model.backbone, spec, small_stem=config.model.small_stem)
+    backbone = create_backbone(config.model.backbone, spec, small_stem=config.model.small_stem)
     if config.model.backbone == "convnet16":
         query = nn.Sequential(*list(backbone.children())[:-1], nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
     else:
@@ -121,7 +121,9 @@ def encoder_passes(words: list[str], device: torch.device) -> Work:
     config = settings(words, device)
     tune_process(device, config.train.precision)
     dtype, batch = DTYPES[config.train.precision], config.train.batch_size
-    model = image_backbone(config.model.backbone, {"channels": 3, "size": 32}, small_stem=True).to(device)
+    model = create_backbone(config.model.backbone, {"kind": "image", "channels": 3, "size": 32}, small_stem=True).to(
+        device
+    )
     inputs = torch.randn(batch, 3, 32, 32, device=device).contiguous(memory_format=torch.channels_last)
     if device.type == "cuda":
         model.compile()

@@ -16,7 +16,7 @@ from joblib import cpu_count
 from PIL import Image
 
 from moco.evaluation import classifiers, features
-from moco.runs.build import build_source
+from moco.runs.opening import build_source
 from moco.system.device import peak_memory_mb
 from tools.benchmarks import baselines, ours
 from tools.benchmarks.race import Pace, race

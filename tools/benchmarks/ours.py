@@ -18,7 +18,8 @@ from moco.data.inputs import Inputs
 from moco.data.order import Order
 from moco.data.plan import Planner
 from moco.distributed.job import Job
-from moco.runs.build import build_source, build_trainer, with_precision
+from moco.runs.build import build_trainer, with_precision
+from moco.runs.opening import build_source
 from moco.system.device import tune_process
 from moco.training.step import Learner
 from tools.benchmarks.race import Work

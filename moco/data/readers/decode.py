@@ -5,7 +5,7 @@ A description without `range`, `crops` or `interpolation` is a format-1 run's, a
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from PIL import Image
@@ -32,10 +32,18 @@ def _eight_bit(image: Image.Image, channels: int) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
+@overload
+def decode(path: Image.Image, channels: int) -> Image.Image: ...
+@overload
 def decode(
     path: str, channels: int, shortest: float | None = None, spec: Spec | None = None
+) -> Image.Image | depth.Bands: ...
+def decode(
+    path: str | Image.Image, channels: int, shortest: float | None = None, spec: Spec | None = None
 ) -> Image.Image | depth.Bands:
     """The upright image. A JPEG is decoded at 1/2, 1/4 or 1/8 scale if its short side stays at least `shortest`."""
+    if isinstance(path, Image.Image):  # a data set's item
+        return _eight_bit(path, channels)
     spec = spec or {}
     with stored.opened(path, whole="range" in spec) as file:
         image = file.read(math.ceil(shortest or 0))

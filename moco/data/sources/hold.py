@@ -46,6 +46,14 @@ def unreadable(paths: list[str], data: Data, like: Spec | None = None, quiet: bo
     return bad
 
 
+def stays_resident(data: Data, spec: Spec, count: int, side: int, alike: bool) -> bool:
+    if data.stream is False and not alike:
+        raise MocoError("data.stream=false needs square images that are all of one size.")
+    needed = count * spec["channels"] * side**2 * (4 if spec.get("range") else 1)
+    small = max(side, spec["size"]) <= SMALL and needed <= _RESIDENT_BYTES
+    return alike and (small if data.stream is None else not data.stream)
+
+
 def _load_alike(files: StandIns, spec: Spec, side: int) -> np.ndarray | None:
     """All the images, or None on meeting one of another size. Threads would only slow down files this small."""
     pixels = np.empty((len(files.paths), spec["channels"], side, side), np.float32 if spec.get("range") else np.uint8)
@@ -82,12 +90,9 @@ def hold_images(
     if whole:
         spec = spec | {"range": data.range or spec.get("range")}
         spec = with_range(spec, files, training, data, own_moments=not like and not data.mean)
-    needed = len(paths) * spec["channels"] * side**2 * (4 if spec.get("range") else 1)
-    if data.stream is False or (data.stream is None and max(side, spec["size"]) <= SMALL and needed <= _RESIDENT_BYTES):
-        pixels = _load_alike(files, spec, side) if set(sizes) == {(side, side)} else None
-        if pixels is not None:
+    if stays_resident(data, spec, len(paths), side, alike=set(sizes) == {(side, side)}):
+        if (pixels := _load_alike(files, spec, side)) is not None:
             return Resident(pixels, Augmenter(config.augment, spec, device)), spec
-        if data.stream is False:
-            raise MocoError("data.stream=false needs square images that are all of one size.")
+        stays_resident(data, spec, len(paths), side, alike=False)  # which data.stream=false refuses
     spec = spec if like else for_photographs(spec, data)
     return Streamed(files, Augmenter(config.augment, spec, device), data.workers), spec

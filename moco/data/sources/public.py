@@ -3,8 +3,8 @@
 import gzip
 import logging
 import zlib
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +16,10 @@ from moco.data.content import keys_of, numbered
 from moco.data.draws import hashed
 from moco.data.format_one import splits_by_content
 from moco.data.holdout import Samples, divide
+from moco.data.readers.decode import Spec
 from moco.data.source import Source, fingerprint
 from moco.data.sources.folder import open_folder
+from moco.data.sources.hold import Moments
 from moco.data.sources.images import ImageSource
 from moco.data.sources.stores import Resident, image_spec
 from moco.data.views.augment import Augmenter
@@ -26,12 +28,6 @@ from moco.system.files import cache_folder
 
 log = logging.getLogger("moco")
 Loaded = tuple[np.ndarray, np.ndarray, int, list[str]]  # pixels (N, C, H, W), labels, training rows, class names
-_MOMENTS = {
-    "digits": ([0.305], [0.376]),
-    "fashion-mnist": ([0.286], [0.353]),
-    "cifar10": ([0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]),
-    "cifar100": ([0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762]),
-}
 _GARMENTS = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 _DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 
@@ -106,17 +102,27 @@ def _samples(name: str, pixels: np.ndarray, labels: np.ndarray, count: int) -> S
     return Samples(inventory, Contents.single(keys), test * SPLITS.index("test"), labels)
 
 
-def open_public(config: Config, device: torch.device, like: dict[str, Any] | None = None) -> Source:
-    data = config.data
-    if data.name.startswith("cifar") and data.root and (Path(data.root) / "train").is_dir():
-        return open_folder(config, device, like, _MOMENTS[data.name])
-    if data.name == "digits":
-        pixels, labels, count, classes = _digits()
-    else:
-        pixels, labels, count, classes = (
-            _fashion(data.root) if data.name == "fashion-mnist" else _cifar(data.name, data.root)
-        )
-    spec = like or image_spec(data, pixels.shape[1], max(16, pixels.shape[2]), _MOMENTS[data.name])
+def open_digits(config: Config, device: torch.device, like: Spec | None = None) -> Source:
+    return _open(_digits(), ([0.305], [0.376]), config, device, like)
+
+
+def open_fashion(config: Config, device: torch.device, like: Spec | None = None) -> Source:
+    return _open(_fashion(config.data.root), ([0.286], [0.353]), config, device, like)
+
+
+def _open_cifar(name: str, moments: Moments, config: Config, device: torch.device, like: Spec | None = None) -> Source:
+    if (root := config.data.root) and (Path(root) / "train").is_dir():
+        return open_folder(config, device, like, moments)
+    return _open(_cifar(name, root), moments, config, device, like)
+
+
+open_cifar10 = partial(_open_cifar, "cifar10", ([0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010]))
+open_cifar100 = partial(_open_cifar, "cifar100", ([0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762]))
+
+
+def _open(loaded: Loaded, moments: Moments, config: Config, device: torch.device, like: Spec | None) -> Source:
+    data, (pixels, labels, count, classes) = config.data, loaded
+    spec = like or image_spec(data, pixels.shape[1], max(16, pixels.shape[2]), moments)
     if spec["channels"] != pixels.shape[1]:
         raise MocoError(f"The encoder reads {spec['channels']} channels, and {data.name} has {pixels.shape[1]}.")
     labels = labels.astype(np.int64)

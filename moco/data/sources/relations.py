@@ -91,7 +91,7 @@ class Relations(Source):
             described, self.census = list(meanings), replace(census, inventory=census.inventory + meanings.inventory())
         leave_out(files[1:], "that would describe the labels again")
         names = {record["label"]: record["name"] for record in described if "name" in record}
-        if described and config.method.name == "descriptions":
+        if described and config.method_part.traits.descriptions:
             self.descriptions = _descriptions(described, index, config, device)
         if held_out:
             answers = relation_tokens(held_out, config, device).items(np.array([index[r["label"]] for r in held_out]))

@@ -4,17 +4,19 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from joblib import cpu_count
+from PIL import Image
 from torch import Tensor
 
 from moco.config.schema import Data
 from moco.data.inputs import uploaded
 from moco.data.readers import decode
+from moco.data.readers.items import Rows
 from moco.data.readers.stand_ins import StandIns
 from moco.data.source import Draws, Seeds
 from moco.data.views.augment import Augmenter
@@ -74,6 +76,10 @@ class Images(ABC):
     def plain(self, rows: np.ndarray) -> Tensor:
         """Without augmentation, for evaluation."""
 
+    @abstractmethod
+    def image(self, row: int) -> Image.Image:
+        """Whole, for a foreign transform."""
+
     def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         """Finished views."""
         fetching = self.fetch(rows, seeds)
@@ -93,6 +99,14 @@ class Resident(Images):
     def fetch(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[None]]:
         return lambda: [None] * len(seeds)
 
+    @cached_property
+    def _on_host(self) -> np.ndarray:
+        return self.pixels.cpu().numpy()
+
+    def image(self, row: int) -> Image.Image:
+        bands = self._on_host[row]
+        return Image.fromarray(bands[0] if len(bands) == 1 else bands.transpose(1, 2, 0))
+
     def draw(self, rows: np.ndarray, seeds: np.ndarray, view: int) -> Draws:
         return {"rows": rows, "table": self.augmenter.draw(seeds, view, self.pixels.shape[2:])}
 
@@ -106,9 +120,11 @@ class Resident(Images):
 class Streamed(Images):
     """Workers decode and crop; colour operations follow on the device."""
 
-    def __init__(self, files: StandIns, augmenter: Augmenter, threads: int | None) -> None:
+    def __init__(self, files: StandIns | Rows, augmenter: Augmenter, threads: int | None) -> None:
         self.files, self.augmenter, self.pool = files, augmenter, workers(threads)
-        self.paths = files.paths
+
+    def image(self, row: int) -> Any:
+        return self.files.read(partial(decode.decode, channels=self.augmenter.channels, spec=self.augmenter.spec), row)
 
     def _buffer(self, *leading: int) -> Tensor:
         size, pinned = self.augmenter.size, self.augmenter.device.type == "cuda"

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.data.source import Items
+from moco.data.source import HEAD, TAIL, WORD, Items
 from moco.errors import MocoError
-from moco.models.pretrained import from_pretrained
-from moco.models.text import HEAD, TAIL, WORD
 from moco.system.device import upload
+from moco.system.pretrained import from_pretrained
 
 log = logging.getLogger("moco")
 Span = tuple[int, int]  # characters

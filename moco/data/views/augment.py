@@ -117,15 +117,15 @@ class Augmenter:
 
     def _transform(self, images: Tensor, table: Tensor, view: int) -> Tensor:
         widths = self._widths[view]
-        *parameters, boxes = table.split([*widths, table.shape[1] - sum(widths)], 1)
+        *parameters, boxes = table[..., None, None].split([*widths, table.shape[1] - sum(widths)], 1)
         views = images / 255
         if boxes.shape[1]:
-            views = ops.resized_crop(views, boxes, boxes[:, 4], self.size)
+            views = ops.resized_crop(views, boxes, self.size)
         for operation, values in zip(self._operations[view], parameters):
             views = operation(views, values)
-        return self._normalise(views)
+        return self.normalise(views)
 
-    def _normalise(self, views: Tensor) -> Tensor:
+    def normalise(self, views: Tensor) -> Tensor:
         return views.mul_(self._scale).add_(self._offset)
 
     def apply(self, images: Tensor, table: Tensor, view: int) -> Tensor:
@@ -148,4 +148,4 @@ class Augmenter:
             views = torch.nn.functional.interpolate(views, shape, mode=mode or "bilinear", antialias=True)
             views = views.clamp_(0, 1) if mode == "bicubic" else views
         views = views[..., top : top + size, left : left + size]
-        return self._normalise(views).contiguous(memory_format=torch.channels_last)
+        return self.normalise(views).contiguous(memory_format=torch.channels_last)

@@ -9,25 +9,27 @@ def _each(values: Tensor) -> Tensor:
     return values.view(-1, 1, 1, 1)
 
 
-def _resampling(start: Tensor, length: Tensor, source: int, size: int, flip: Tensor | None = None) -> Tensor:
-    """(N, size, source) weights of a triangle filter over [start, start + length), widened when shrinking."""
-    start, length = start.view(-1, 1, 1), length.view(-1, 1, 1)
-    outputs = torch.arange(size, device=start.device)[:, None] + 0.5
-    if flip is not None:
-        outputs = torch.where(flip.view(-1, 1, 1) > 0, size - outputs, outputs)
-    pixels = torch.arange(source, device=start.device) + 0.5 - start  # centres, from the edge of the box
+def _resampling(start: Tensor, length: Tensor, source: int, size: int, flip: Tensor) -> Tensor:
+    """(N, 2, size, source) weights of a triangle filter over [start, start + length), widened when shrinking.
+
+    The arguments are (N, 2, 1, 1): down and across.
+    """
+    outputs = torch.arange(0.5, size, device=start.device)[:, None]
+    outputs = torch.where(flip > 0, size - outputs, outputs)
+    pixels = torch.arange(0.5, source, device=start.device) - start  # centres, from the edge of the box
     pixels = pixels.masked_fill((pixels < 0) | (pixels > length), 1e9)
     scale = length / size
     inverse = 1 / scale.clamp_min(1)
     weights = (pixels * inverse - outputs * (scale * inverse)).abs_().neg_().add_(1).clamp_min_(0)
-    return weights / weights.sum(2, keepdim=True)
+    return weights / weights.sum(3, keepdim=True)
 
 
-def resized_crop(images: Tensor, boxes: Tensor, flip: Tensor, size: int) -> Tensor:
-    """Antialiased bilinear crops of `boxes` (top, left, height, width), as two matrix products."""
+def resized_crop(images: Tensor, boxes: Tensor, size: int) -> Tensor:
+    """Antialiased bilinear crops, as two matrix products. `boxes` (N, 5, 1, 1): top, left, height, width, flip."""
     count, channels, height, width = images.shape
-    top, left, tall, wide, *_ = boxes.unbind(1)
-    rows, columns = _resampling(top, tall, height, size), _resampling(left, wide, width, size, flip)
+    start, length, flip = boxes.split(2, 1)
+    rows, columns = _resampling(start, length, max(height, width), size, F.pad(flip, (0, 0, 0, 0, 1, 0))).unbind(1)
+    rows, columns = rows[..., :height], columns[..., :width]
     narrowed = torch.bmm(images.reshape(count, channels * height, width), columns.mT)
     return rows[:, None] @ narrowed.view(count, channels, height, size)
 
@@ -40,14 +42,14 @@ def luminance(images: Tensor) -> Tensor:
 
 
 def blend(images: Tensor, weights: Tensor) -> Tensor:
-    """Mix each image with its grey version and its mean grey; `weights` is (N, 3) in that order.
+    """Mix each image with its grey version and its mean grey; `weights` is (N, 3, 1, 1) in that order.
 
     Brightness f is (f, 0, 0), saturation (f, 1 − f, 0), contrast (f, 0, 1 − f) and grey (0, 1, 0).
     """
     grey = luminance(images)
-    own, greyed, flat = weights.view(-1, 3, 1, 1).split(1, 1)
-    offset = flat * grey.mean((1, 2, 3), keepdim=True)
-    return (images * own).add_((grey * greyed).add_(offset)).clamp_(0, 1)
+    own, greyed, flat = weights.split(1, 1)
+    rest = torch.addcmul(flat * grey.mean((1, 2, 3), keepdim=True), grey, greyed)
+    return torch.addcmul(rest, images, own).clamp_(0, 1)
 
 
 def shift_hue(images: Tensor, turns: Tensor) -> Tensor:

@@ -5,4 +5,9 @@ from moco.memory.policies.policy import Choice, PlannedPolicy, Policy
 from moco.memory.policies.reencode import Full, Hardest, Oldest
 from moco.memory.policies.transport import Transport
 
-__all__ = ["Choice", "Full", "Hardest", "Moments", "Oldest", "PlannedPolicy", "Policy", "Transport"]
+
+def no_policy() -> None:
+    """What `refresh.policy=none` makes."""
+
+
+__all__ = ["Choice", "Full", "Hardest", "Moments", "Oldest", "PlannedPolicy", "Policy", "Transport", "no_policy"]

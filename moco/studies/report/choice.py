@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from moco.studies.naming import SPLIT
 from moco.studies.report.compare import Arm, chosen, difference, group_arms, leagues
 from moco.studies.report.results import Result
-from moco.studies.sweep.split import SPLIT
 
 
 def with_test_scores(results: list[Result], metric: str | None) -> list[Result]:

@@ -9,9 +9,8 @@ from statistics import fmean, stdev
 from scipy import stats
 
 from moco.config.parse import Settings
+from moco.studies.naming import describe, quality
 from moco.studies.report.results import Result
-from moco.studies.sweep.metric import QUALITY
-from moco.studies.sweep.plan import describe
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def quality_metric(results: list[Result], named: str | None = None) -> str | Non
     """The metric that a sweep file named, or the first quality metric that the settings ask for, or any measured."""
     asked = [name for result in results if result.config for name in result.config.eval.metrics]
     measured = {name for result in results for row in result.rows[:1] for name in row}
-    return next((name for name in (named, *asked, *QUALITY) if name in QUALITY and name in measured), None)
+    return next((name for name in (named, *asked, *quality()) if name in quality() and name in measured), None)
 
 
 def ranked(arms: list[Arm], metric: str | None) -> list[Arm]:

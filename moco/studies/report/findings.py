@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from moco.studies.naming import describe
 from moco.studies.report.changes import changes
 from moco.studies.report.choice import verdicts
 from moco.studies.report.compare import Arm
 from moco.studies.report.results import Result
-from moco.studies.sweep.plan import describe
 
 
 def _idle_keys(arms: list[Arm], metric: str) -> Iterator[str]:
@@ -20,7 +20,7 @@ def _unequal_work(done: list[Result]) -> Iterator[str]:
     conditions = {
         "batch size": {r.summary["batch_size"] for r in done},
         "steps": {r.summary["steps"] for r in done},
-        "encoding cost": {round(r.summary["encodings_per_sample"], 1) for r in done},
+        "encoding cost": {round(r.summary.get("encodings_per_sample", 0), 1) for r in done},
         "data": {(r.config.data.name, r.config.data.root, r.config.data.held_out) for r in done if r.config},
     }
     if unequal := [name for name, found in conditions.items() if len(found) > 1]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import matplotlib as mpl
 
+from moco.studies.naming import quality
 from moco.studies.report.charts import STYLE, by_age, comparison, curves, scatter
 from moco.studies.report.compare import Arm, splits
-from moco.studies.sweep.metric import QUALITY
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Plot:
 
 def plots(arms: list[Arm], metric: str | None) -> list[Plot]:
     seeds = "Mean and 95% interval over seeds; × is one run."
-    quality = f"{QUALITY[metric].title} (%)\n{splits(arms)}" if metric else ""
+    axis = f"{quality()[metric].title}{quality()[metric].unit}\n{splits(arms)}" if metric else ""
     with mpl.rc_context(STYLE):
         drawn = [
-            ("Quality", f"On the {splits(arms)}. {seeds}", comparison(arms, metric, quality) if metric else None),
-            ("Learning", f"On the {splits(arms)}, mean over seeds.", curves(arms, metric, quality) if metric else None),
+            ("Quality", f"On the {splits(arms)}. {seeds}", comparison(arms, metric, axis) if metric else None),
+            ("Learning", f"On the {splits(arms)}, mean over seeds.", curves(arms, metric, axis) if metric else None),
             (
                 "Loss",
                 "On training data. Dotted: the chance level, which grows with the negatives.",

@@ -1,9 +1,9 @@
 """The report's tables, as text."""
 
 from moco.runs.summary import WORST
+from moco.studies.naming import describe
 from moco.studies.report.changes import Change, changes
 from moco.studies.report.compare import Arm, difference, ranked, splits
-from moco.studies.sweep.plan import describe
 
 Table = tuple[list[str], list[list[str]]]  # the header and the rows
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from moco.runs.collapse import ADVICE, ALARM, describe_collapse
+from moco.studies.naming import describe
 from moco.studies.report.results import Result
 from moco.studies.same_data import some
-from moco.studies.sweep.plan import describe
 
 _PREFIX = "Warning: "
 _FROM_A_LOG = 5  # the last so many, since a count of skipped files follows their names

@@ -5,7 +5,8 @@ import os
 from moco.config import recipes
 from moco.config.parse import Settings
 from moco.config.schema import Config
-from moco.studies.sweep.split import SPLIT, names_split
+from moco.studies.naming import SPLIT
+from moco.studies.sweep.split import names_split
 from moco.studies.sweep.survey import Survey
 
 

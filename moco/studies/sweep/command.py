@@ -21,25 +21,12 @@ log = logging.getLogger("moco")
 _ARRAY_PATIENCE = 600  # seconds that one task of an array waits for another's turn at the shared files
 
 
-def _options(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser("moco sweep", allow_abbrev=False, add_help=False)
-    for flag in ("--dry-run", "--reuse"):
-        parser.add_argument(flag, action="store_true")
-    for number in ("--jobs", "--nproc", "--trial"):
-        parser.add_argument(number, type=int)
-    options, rest = parser.parse_known_args(words)
-    if any(count is not None and count < 1 for count in (options.jobs, options.nproc)):
-        raise MocoError("--jobs and --nproc must be at least 1.")
-    return options, rest
-
-
 def _splits(trials: list[Trial]) -> str:
     return " and ".join(dict.fromkeys(trial.config.data.held_out for trial in trials))
 
 
-def sweep(words: Sequence[str]) -> None:
-    options, rest = _options(words)
-    first, rest = (rest[0], rest[1:]) if rest and "=" not in rest[0] else (None, rest)
+def sweep(first: str | None, rest: Sequence[str], options: argparse.Namespace) -> None:
+    """`first` names a recipe, a study or a file, and `options` are the command's."""
     processes, alone = options.nproc or 1, options.trial is None
     (name, grid), survey = read_grid(first, rest), Survey()
     root, trials = plan(name, grid, processes)
@@ -60,6 +47,9 @@ def sweep(words: Sequence[str]) -> None:
 
     mine = trials if alone else [trials[options.trial]]
     survey.require_unchanged((trial.config, trial.folder) for trial in trials)
+    for trial in trials:
+        if trial.folder.finished and (changed := trial.folder.changed_parts(trial.config)):
+            log.warning("%s was trained with another version of %s.", trial, ", ".join(map(str, changed)))
     twins = [(trial, find_twin(root, trial, survey)) for trial in mine if options.reuse]
     with exclusive(root) if alone else nullcontext():
         with turn():

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from moco.errors import MocoError
 from moco.runs.remote import Remote, new_id
+from moco.studies.naming import SPLIT
 from moco.studies.report.command import report
 from moco.studies.report.compare import chosen, group_arms, quality_metric
 from moco.studies.report.results import TESTED, Result, read_metric, read_results, results_table
 from moco.studies.sweep.plan import Trial
-from moco.studies.sweep.split import SPLIT
 from moco.studies.sweep.survey import Survey
 from moco.system.formats import write_json
 

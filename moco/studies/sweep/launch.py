@@ -14,11 +14,12 @@ from pathlib import Path
 
 from joblib import cpu_count
 
+from moco.config import plugins
 from moco.config.parse import FIELDS, settings_of
 from moco.errors import Stopped
 from moco.runs.collapse import describe_collapse
+from moco.studies.naming import SPLIT
 from moco.studies.sweep.plan import Trial
-from moco.studies.sweep.split import SPLIT
 from moco.system.files import write_text
 from moco.system.signals import StopRequest
 
@@ -48,12 +49,16 @@ def slot_environments(jobs: int, processes: int, gpus: list[str]) -> list[dict[s
 
 
 def _command(trial: Trial, processes: int) -> list[str]:
-    changed = {key: value for key, value in settings_of(trial.config).items() if value != FIELDS[key].default}
+    changed = {
+        key: value
+        for key, value in settings_of(trial.config).items()
+        if key not in FIELDS or value != FIELDS[key].default
+    }
     changed[SPLIT] = trial.config.data.held_out  # under a W&B agent, the trial would choose one itself
     words = [f"{k}={v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)}" for k, v in changed.items()]
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--rdzv-backend=c10d"]
     launcher = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"] if processes > 1 else []
-    return [sys.executable, *launcher, "-m", "moco", "train", *words]
+    return [sys.executable, *launcher, "-m", "moco", "train", *plugins.arguments(), *words]
 
 
 def _stop_with_parent() -> None:

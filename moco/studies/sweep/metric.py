@@ -1,35 +1,12 @@
-"""The scores that can rank trials, and the one that a sweep file names."""
+"""The score that a sweep file names."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from moco.config.parse import from_words, read_yaml
 from moco.config.schema import Config
 from moco.errors import MocoError
+from moco.studies.naming import quality
 from moco.studies.sweep.grid import find_file
-
-
-class Score(NamedTuple):
-    title: str
-    sources: tuple[str, ...]  # the values of eval.metrics that give it
-
-
-_RETRIEVAL = ("retrieval", "recall_at_10")
-# Higher is better for all. Loss is absent on purpose: its chance level grows with the number of negatives.
-QUALITY = {
-    "knn": Score("kNN accuracy", ("knn",)),
-    "linear": Score("Linear probe accuracy", ("linear",)),
-    "prototype": Score("Prototype accuracy", ("prototype",)),
-    "spearman": Score("Spearman correlation", ("spearman",)),
-    "recall_at_10": Score("Recall@10", _RETRIEVAL),
-    "zero_shot": Score("Zero-shot accuracy", ("zero_shot",)),
-    "nmi": Score("NMI", ("clustering",)),
-    "ari": Score("ARI", ("clustering",)),
-    "recall_at_1": Score("Recall@1", _RETRIEVAL),
-    "recall_at_5": Score("Recall@5", _RETRIEVAL),
-    "ndcg_at_10": Score("NDCG@10", _RETRIEVAL),
-    "map_at_r": Score("MAP@R", ("retrieval",)),
-}
 
 
 def named_metric(first: str | None, words: Sequence[str], configs: Sequence[Config]) -> str | None:
@@ -41,11 +18,11 @@ def named_metric(first: str | None, words: Sequence[str], configs: Sequence[Conf
     if not isinstance(spec, dict) or not isinstance(spec.get("name"), str):
         raise MocoError(f"{path}: `metric` needs a name, as in `metric: {{name: knn, goal: maximize}}`.")
     name = spec["name"]
-    if name not in QUALITY:
-        raise MocoError(f"{path}: metric {name} cannot rank trials. Choose a quality score: {', '.join(QUALITY)}.")
+    if name not in quality():
+        raise MocoError(f"{path}: metric {name} cannot rank trials. Choose a quality score: {', '.join(quality())}.")
     if str(spec.get("goal", "maximize")).lower() != "maximize":
         raise MocoError(f"{path}: higher is better for {name}, so its goal cannot be {spec['goal']}. Use maximize.")
-    sources = QUALITY[name].sources
+    sources = quality()[name].sources
     if any(source in config.eval.metrics for config in configs for source in sources):
         return name
     if from_words(words).keys() & {"recipe", "variant", "eval.metrics"}:

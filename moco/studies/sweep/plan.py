@@ -9,13 +9,14 @@ from pathlib import Path
 
 from moco.config import recipes
 from moco.config.identity import experiment, experiment_hash, short_hash
-from moco.config.parse import Settings, amend, settings_of
+from moco.config.parse import FIELDS, Settings, amend, fields, settings_of
 from moco.config.rules import check_launch
 from moco.config.schema import Config
 from moco.errors import MocoError
 from moco.runs.folder import RunFolder
+from moco.studies.naming import SPLIT, describe
 from moco.studies.sweep.grid import Grid
-from moco.studies.sweep.split import SPLIT, default_split, names_split
+from moco.studies.sweep.split import default_split, names_split
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,17 @@ class Trial:
         return describe(self.values) or "the only trial"
 
 
-def describe(values: Settings) -> str:
-    return " ".join(str(value) if key == "variant" else f"{key}={value}" for key, value in values.items())
-
-
 def _sweep_folder(name: str, grid: Grid) -> Path:
     if len(grid.get("out", ())) > 1:
         raise MocoError("out is the folder of the whole sweep, and takes one value.")
     # Named for the keys and not their values, so that adding a value finds the finished trials.
-    keys = sorted(grid.keys() & experiment(Config()).keys() - {"seed"})
+    keys = sorted(grid.keys() & (experiment(Config()).keys() | fields().keys() - FIELDS.keys()) - {"seed"})
     if "out" in grid:
         return Path(grid["out"][0]).expanduser().absolute()
-    named, unpinned = (Path(f"sweeps/{name}-{short_hash(each)}") for each in (keys, [k for k in keys if k != SPLIT]))
-    # A sweep from format 1 was on the test split without saying so. Saying so, as the studies do, still finds it.
+    # A sweep from format 1 had these without saying so. Saying so, as the studies do, still finds it.
+    implied = {SPLIT: ["test"], "refresh.budget": ["256"]}
+    unsaid = [key for key in keys if grid[key] != implied.get(key)]
+    named, unpinned = (Path(f"sweeps/{name}-{short_hash(each)}") for each in (keys, unsaid))
     earlier = grid.get(SPLIT) == ["test"] and not named.exists() and default_split(unpinned) == "test"
     return (unpinned if earlier else named).absolute()
 

@@ -18,7 +18,7 @@ def find_twin(root: Path, trial: Trial, survey: Survey) -> RunFolder | None:
     if trial.folder.path.exists():
         return None
     paths = sorted(root.parent.glob(f"*/*-{trial.folder.path.name.rpartition('-')[2]}"))
-    twins = [folder for folder in map(RunFolder, paths) if folder.finished]
+    twins = [folder for folder in map(RunFolder, paths) if folder.finished and not folder.changed_parts(trial.config)]
     twin = next((folder for folder in twins if not survey.change(trial.config, folder)), None)
     if twins and not twin:
         raise MocoError(

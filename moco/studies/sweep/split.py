@@ -5,9 +5,8 @@ from pathlib import Path
 from moco.config import recipes
 from moco.config.parse import Settings, expand_variant
 from moco.runs.folder import MANIFEST, RunFolder
+from moco.studies.naming import SPLIT
 from moco.system.formats import read_json
-
-SPLIT = "data.held_out"
 
 
 def names_split(settings: Settings) -> bool:

@@ -8,8 +8,8 @@ from moco.config.parse import amend
 from moco.config.schema import Config
 from moco.errors import MocoError
 from moco.runs.folder import RunFolder
+from moco.studies.naming import SPLIT
 from moco.studies.same_data import FINGERPRINT, data_name, data_settings, some
-from moco.studies.sweep.split import SPLIT
 
 if TYPE_CHECKING:
     from moco.data.census import Inventory
@@ -28,7 +28,7 @@ def _open(config: Config, like: dict[str, Any] | None) -> Found | None:
     import torch
 
     from moco.data.ledger import describe
-    from moco.runs.build import build_source
+    from moco.runs.opening import build_source
 
     try:
         source = build_source(config, torch.device("cpu"), like)

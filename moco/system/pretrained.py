@@ -26,10 +26,17 @@ def from_pretrained(loader: str, name: str, **options: Any) -> Any:
         import transformers
     except ImportError as error:
         raise MocoError('Text needs transformers. In the checkout, run: pip install ".[text]"') from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with loading(name):
-        return getattr(transformers, loader).from_pretrained(name, trust_remote_code=False, **options)
+    talk = transformers.logging
+    verbosity, bars = talk.get_verbosity(), talk.is_progress_bar_enabled()
+    talk.set_verbosity_error()
+    talk.disable_progress_bar()
+    try:
+        with loading(name):
+            return getattr(transformers, loader).from_pretrained(name, trust_remote_code=False, **options)
+    finally:
+        talk.set_verbosity(verbosity)
+        if bars:
+            talk.enable_progress_bar()
 
 
 def model_file(name: str, file: str) -> Path | None:

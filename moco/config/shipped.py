@@ -1,0 +1,87 @@
+"""Our own parts. They are named by where they are, so that reading the settings imports none of them."""
+
+from typing import Any
+
+from moco.config.registry import Kind, register
+
+
+def _ship(kind: Kind, name: str, target: str, **traits: Any) -> None:
+    register(kind, name, **{"capturable": True} | traits)(f"moco.{target}")
+
+
+_ship("source", "digits", "data.sources.public:open_digits", input="image", grey=True, root="refused")
+_ship("source", "fashion-mnist", "data.sources.public:open_fashion", input="image", grey=True)
+_ship("source", "cifar10", "data.sources.public:open_cifar10", input="image")
+_ship("source", "cifar100", "data.sources.public:open_cifar100", input="image")
+_ship("source", "folder", "data.sources.folder:open_folder", input="image", root="needed")
+for _name, _class in (("sentences", "Sentences"), ("sentence-pairs", "SentencePairs")):
+    _ship(
+        "source",
+        _name,
+        f"data.sources.sentences:{_class}",
+        input="text",
+        root="needed",
+        tasks=["similarity"],
+        scored_pairs=True,
+    )
+_ship("source", "relations", "data.sources.relations:Relations", input="text", root="needed", descriptions=True)
+_ship(
+    "source",
+    "captions",
+    "data.sources.captions:Captions",
+    input="image",
+    root="needed",
+    towers=2,
+    tasks=["retrieval", "prompts"],
+)
+_ship("source", "series", "data.sources.series:Series", input="series", root="needed")
+_ship(
+    "source",
+    "interactions",
+    "data.sources.interactions:Interactions",
+    input="id",
+    root="needed",
+    towers=2,
+    tasks=["retrieval"],
+)
+
+_ship("views", "standard", "data.views.augment:Augmenter")
+
+_ship("backbone", "convnet16", "models.backbones:convnet16", input="image", channels_last=True)
+_ship("backbone", "convnet1d", "models.backbones:convnet1d", input="series")
+_ship("backbone", "embedding", "models.backbones:embedding", input="id")
+for _name in ("small", "base", "conv_small", "conv_base"):
+    _ship("backbone", f"moco_v3_vit_{_name}", "models.vit:moco_v3_vit", input="image", channels_last=True)
+
+_ship("loss", "info_nce", "losses.stored:info_nce", whole=True, decays=True)
+_ship("loss", "supcon", "losses.stored:supcon", whole=True, decays=True, labels=True, two_views=True)
+_ship("loss", "cpl", "losses.stored:cpl", whole=True, decays=True, labels=True, two_views=True, cosine=True)
+_ship("loss", "conpl", "losses.stored:conpl", whole=True, labels=True, classes=True, bank=True)
+
+for _name, _loss in (("moco", "info_nce"), ("supcon", "supcon"), ("cpl", "cpl"), ("conpl", "conpl")):
+    _ship("method", _name, "methods.moco:MoCo", loss=_loss, stores=True, forms=True)
+_ship("method", "simclr", "methods.two_views:SimCLR", one_tower=True)
+_ship("method", "moco_v3", "methods.moco_v3:MoCoV3", one_tower=True, predictor=True, probe="moco_v3")
+_ship("method", "pairs", "methods.pairs:Pairs", given=True)
+_ship("method", "clip", "methods.clip:Clip")
+_ship(
+    "method",
+    "descriptions",
+    "methods.descriptions:Descriptions",
+    labels=True,
+    classes=True,
+    descriptions=True,
+    capturable=False,
+)
+
+_ship("policy", "none", "memory.policies:no_policy")
+_ship("policy", "oldest", "memory.policies:Oldest", budget=256)
+_ship("policy", "hardest", "memory.policies:Hardest", budget=256)
+_ship("policy", "full", "memory.policies:Full")
+_ship("policy", "moments", "memory.policies:Moments")
+_ship("policy", "transport", "memory.policies:Transport", budget=64)
+
+for _name in ("knn", "linear", "prototype", "retrieval", "clustering", "geometry"):
+    _ship("metric", _name, f"evaluation.metrics:{_name}")
+for _name, _task in (("spearman", "similarity"), ("recall_at_10", "retrieval"), ("zero_shot", "prompts")):
+    _ship("metric", _name, f"evaluation.metrics:{_name}", tasks=[_task])

@@ -1,0 +1,58 @@
+"""What the rest of the package needs to know of a part, so that nothing has to know its name."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Traits(BaseModel):
+    """The keyword arguments of `register`. docs/extending.md lists those that a plugin is likely to need."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    # Any part of the step
+    capturable: bool = False  # reads no value back, draws no random number, and holds no number that changes
+
+    # Losses and methods
+    labels: bool = False  # needs them
+    classes: bool = False  # contrasts with classes, not samples
+
+    # Losses
+    whole: bool = False  # gives the batch's mean, and itself applies and logs the choice of negatives
+    decays: bool = False  # applies `candidates.weights`
+    cosine: bool = False  # is defined on unit vectors only
+    bank: bool = False  # needs one
+    two_views: bool = False  # without store and momentum, both views are its anchors
+
+    # Methods
+    loss: str | None = None  # its default; None: it has its own, and takes no other
+    stores: bool = False  # takes a store, and can swap its views
+    forms: bool = False  # has a form for a bank, and one for a loss with `two_views`
+    predictor: bool = False  # its encoder ends in one
+    one_tower: bool = False
+    given: bool = False  # can use the data's own negatives
+    probe: Literal["moco", "moco_v3"] = "moco"  # which published linear protocol is its own
+
+    # Methods and sources
+    descriptions: bool = False  # needs, or has, texts that describe the classes
+
+    # Data sets, sources and backbones
+    input: Literal["image", "text", "series", "id"] | None = None  # a source's first; None: not known beforehand
+
+    # Data sets and sources
+    root: Literal["needed", "optional", "refused"] = "optional"
+    towers: int = 1
+    grey: bool = False
+    scored_pairs: bool = False  # a table without a header is two texts and a score
+
+    # Sources and metrics
+    tasks: tuple[Literal["classes", "similarity", "retrieval", "prompts"], ...] = ("classes",)
+
+    # Metrics
+    lower_is_better: bool = False
+
+    # Policies
+    budget: int | None = None  # its default, if it spends one
+
+    # Backbones
+    channels_last: bool = False  # takes images in that layout, which is faster but breaks `.view`

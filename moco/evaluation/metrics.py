@@ -1,0 +1,94 @@
+"""The metrics that `eval.metrics` names. Each names what it needs of `Material`, and gives one score or several."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moco.config.schema import Eval
+from moco.data.source import Retrieval, Similarity
+from moco.evaluation import classifiers, ranking
+from moco.evaluation import geometry as shape
+from moco.evaluation.polling import Poll
+from moco.losses.logits import unit
+
+Scores = dict[str, float]
+Judge = Callable[[np.ndarray], float]  # the accuracy of these predictions; the first also give the confused pairs
+
+
+def knn(
+    train_features: Tensor,
+    train_labels: np.ndarray,
+    features: Tensor,
+    judge: Judge,
+    settings: Eval,
+    device: torch.device,
+    poll: Poll,
+) -> float:
+    return judge(
+        classifiers.knn(train_features, train_labels, features, device, settings.knn_k, settings.knn_temperature, poll)
+    )
+
+
+def linear(
+    train_features: Tensor,
+    train_labels: np.ndarray,
+    features: Tensor,
+    judge: Judge,
+    published_probe: Callable[[], np.ndarray] | None,
+    device: torch.device,
+    poll: Poll,
+) -> float:
+    if published_probe:
+        return judge(published_probe())
+    return judge(classifiers.linear_probe(train_features, train_labels, features, device, poll))
+
+
+def prototype(
+    train_features: Tensor, train_labels: np.ndarray, features: Tensor, judge: Judge, device: torch.device, poll: Poll
+) -> float:
+    return judge(classifiers.nearest_prototype(train_features, train_labels, features, device, poll))
+
+
+def retrieval(features: Tensor, labels: np.ndarray, device: torch.device, poll: Poll) -> Scores:
+    return ranking.class_retrieval(features, labels, device, poll)
+
+
+def clustering(features: Tensor, labels: np.ndarray, poll: Poll) -> Scores:
+    return shape.clustering(features, labels, poll)
+
+
+def geometry(features: Tensor, views: list[Tensor]) -> Scores:
+    scores = {"uniformity": shape.uniformity(features), "effective_rank": shape.effective_rank(features)}
+    return scores | ({"alignment": shape.alignment(*views)} if views else {})
+
+
+def spearman(features: Tensor, others: Tensor, task: Similarity) -> Scores:
+    from scipy.stats import spearmanr
+
+    cosines = (unit(features) * unit(others)).sum(1).numpy()
+    if np.ptp(cosines) == 0 or np.ptp(task.scores) == 0:  # undefined on constant input
+        return {}
+    return {"spearman": 100 * float(spearmanr(cosines, task.scores).statistic)}
+
+
+def recall_at_10(
+    features: Tensor, others: Tensor, task: Retrieval, cosine: bool, device: torch.device, poll: Poll
+) -> Scores:
+    retrieve = partial(ranking.pair_retrieval, excluded=task.excluded, device=device, poll=poll)
+    scores = retrieve(features, others, task.relevant, normalise=cosine)
+    if task.both_ways:
+        reverse = retrieve(others, features, task.relevant[:, ::-1], normalise=cosine)
+        scores |= {f"reverse_{name}": value for name, value in reverse.items()}
+    if task.popularity is not None:
+        anyone, counts = torch.ones(len(features), 1), torch.from_numpy(task.popularity)[:, None]
+        popular = retrieve(anyone, counts, task.relevant, normalise=False)
+        scores |= {f"popular_{name}": popular[name] for name in ("recall_at_10", "ndcg_at_10")}
+    return scores
+
+
+def zero_shot(features: Tensor, labels: np.ndarray, prompts: Tensor, device: torch.device, poll: Poll) -> float:
+    predicted = classifiers.nearest_prototype(prompts, np.arange(len(prompts)), features, device, poll)
+    return classifiers.accuracy(predicted, labels)

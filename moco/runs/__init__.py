@@ -1,0 +1,1 @@
+"""A run on disk, and the way from settings to one."""
