@@ -8,6 +8,7 @@ from importlib import import_module, metadata, util
 from pathlib import Path
 from types import ModuleType
 
+from moco.config.registry import FROM_FILE
 from moco.errors import MocoError
 
 _LOADED: dict[str, ModuleType] = {}  # by what another process has to be told
@@ -27,7 +28,7 @@ def _from_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise MocoError(f"--plugin {path}: there is no such file.")
     # Under a name of its own, since a file called random.py must not stand in for the library's.
-    spec = util.spec_from_file_location(f"moco_plugin_{len(_LOADED)}_{path.stem}", path)
+    spec = util.spec_from_file_location(f"{FROM_FILE}{len(_LOADED)}_{path.stem}", path)
     assert spec and spec.loader
     module = _LOADED[str(path)] = sys.modules[spec.name] = util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # for the files beside it

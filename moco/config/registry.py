@@ -29,6 +29,7 @@ SETTING: dict[str, str] = {  # that names a part of each kind
     "metric": "eval.metrics",
 }
 PYTHON = "Python"  # the origin of a part that no file or package holds
+FROM_FILE = "moco_plugin_"  # how the name begins of a module that was given as a file
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
 
@@ -140,8 +141,7 @@ def _origin(target: Any) -> tuple[str, str]:
             source = inspect.getsource(target).encode()
         return PYTHON, digest(source)
     package = module.__name__.partition(".")[0]
-    installed = "site-packages" in Path(file).parts or module.__package__
-    return package if installed else Path(file).name, digest(Path(file).read_bytes())
+    return Path(file).name if package.startswith(FROM_FILE) else package, digest(Path(file).read_bytes())
 
 
 def digest(content: bytes) -> str:
