@@ -55,6 +55,7 @@ def train(config: Config) -> Row:
         tune_process(device, resolved.train.precision)
         saved = checkpoint.load(folder.checkpoint) if started else None
         trainer = build_trainer(resolved, device, job, saved)
+        held.callback(trainer.learner.capture.release)
         tracking, saved = saved["tracking"] if saved else {}, None
         _announce(resolved, trainer, folder)
         with ledger.noting_unreadable(folder.path, trainer.learner.planner.source):

@@ -21,7 +21,7 @@ from moco.training.graphs import CudaGraphs
 from moco.training.states import disagreement, on_host
 
 log = logging.getLogger("moco")
-_REHEARSED, _RECORDED, _COMPARED = 2, 3, 4
+_REHEARSED, _COMPARED = 2, 4
 _KINDS = 16  # kept at once
 
 
@@ -104,6 +104,12 @@ class Capture:
         """Ranks give up together: they must go on taking the same number of steps."""
         if self.job.largest(int(problem is not None)):
             self.give_up(problem or "it failed on another rank")
+
+    def release(self) -> None:
+        """Before the process group ends: NCCL waits for every graph that holds one of its collectives to be gone."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self._kinds = {}
 
     def give_up(self, reason: str) -> None:
         if self.required:
