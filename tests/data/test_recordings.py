@@ -9,6 +9,7 @@ import pytest
 
 from moco.commands.main import main
 from moco.config.schema import Data
+from moco.data.format_one import as_trained
 from moco.data.readers.recordings import in_order, read_recording
 from moco.errors import MocoError
 from moco.runs.opening import build_source
@@ -52,6 +53,14 @@ def source(text=""):
         ("time,450,500\n0,1.5,2\n1,2.5,3", ["450", "500"], [[1.5, 2], [2.5, 3]]),
         ("time,c3,marker\n0,1.5,\n1,2.5,blink\n2,3.5,", ["c3"], [[1.5], [2.5], [3.5]]),
         ("Date,c3\n2024-01-31 10:00,1.5\n2024-01-31 10:01,2.5", ["c3"], [[1.5], [2.5]]),
+        ("Rate,256\nGain,2\nC3,C4\n1.5,2\n2.5,3", ["c3", "c4"], [[1.5, 2], [2.5, 3]]),
+        ("Date,2020-11-30\nC3,C4\nuV,uV\n1,2\n4,3", ["c3", "c4"], [[1, 2], [4, 3]]),
+        ("Rate,256\nDate,C3\n2024-01-31,1.5\n2024-02-01,2.5", ["c3"], [[1.5], [2.5]]),
+        ("time,450\ns,uV\n0,1.5\n1,2.5", ["450"], [[1.5], [2.5]]),
+        ("C3;C4\n12.375;-1.625\n-3.250;2.125", ["c3", "c4"], [[12.375, -1.625], [-3.25, 2.125]]),
+        ("C3;C4\n12;5\n1.625;4.125\n0.125;3", ["c3", "c4"], [[12, 5], [1.625, 4.125], [0.125, 3]]),
+        ("C3;C4\n1.643,5;1,643.5\n-2.134;979", ["c3", "c4"], [[1643.5, 1643.5], [-2134, 979]]),
+        ("Rate,256\nC3\n13\n12,5\n-3,0625", [], [[13], [12.5], [-3.0625]]),
     ],
 )
 def test_signals_are_kept_and_times_and_labels_are_not(text, names, values):
@@ -80,6 +89,36 @@ def test_what_is_in_doubt_is_refused_with_the_setting_that_settles_it(text, mess
     with pytest.raises(MocoError, match=rf"{message}.*data\.{next(iter(setting))}"):
         read(text)
     assert read(text, **setting).values.tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("text", "setting", "values"),
+    [
+        ("C3;C4\n-979;-1.643\n-2.134;-684", {"decimal": "comma"}, [[-979, -1643], [-2134, -684]]),
+        ("C3;C4\n-979;-1,643\n-2,134;-684", {"decimal": "point"}, [[-979, -1643], [-2134, -684]]),
+        ("C3\n-979\n1.125", {"decimal": "point"}, [[-979], [1.125]]),
+        ("C3\n12,345\n-3,210", {"decimal": "comma"}, [[12.345], [-3.21]]),
+        ("C3\n12,5\n13\n1,5E-05", {"decimal": "comma"}, [[12.5], [13], [1.5e-5]]),
+        ("My EEG\n12,345\n-3,210", {"channels": ["1", "2"]}, [[12, 345], [-3, 210]]),
+        ("Rate,256\nSubject,Ann\nC3,C4\n1.5,2\n2.5,3", {"channels": ["c3", "c4"]}, [[1.5, 2], [2.5, 3]]),
+    ],
+)
+def test_doubtful_marks_and_titles_are_settled_as_advised(text, setting, values):
+    with pytest.raises(MocoError, match=rf"data\.{next(iter(setting))}"):
+        read(text)
+    np.testing.assert_array_equal(read(text, **setting).values, np.float32(values))
+
+
+@pytest.mark.parametrize("text", ["C3,C4\nlost,2\n1.5,3", "day,c3\nMon,1.5\nTue,lost\nWed,2.5"])
+def test_a_spoilt_reading_is_no_title(text):
+    with pytest.raises(MocoError, match="line 2"):
+        read(text)
+
+
+def test_a_format_one_run_keeps_its_decimal_points():
+    Path("r.csv").write_text("C3;C4\n-979;-1.625\n-2.125;-684")
+    data = as_trained(config(EEG), {"kind": "series"}).data
+    assert read_recording(Path("r.csv"), data).values.tolist() == [[-979, -1.625], [-2.125, -684]]
 
 
 def test_a_label_column_is_no_channel_and_the_choice_is_printed(caplog):

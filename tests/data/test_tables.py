@@ -9,6 +9,7 @@ from moco.commands.main import main
 from moco.config.schema import Columns, Data
 from moco.data.readers.splits import read_splits
 from moco.data.readers.tables import read_table
+from moco.data.sources.interactions import Interactions
 from moco.data.sources.sentences import read_sentences
 from moco.errors import MocoError
 from moco.runs.opening import build_source
@@ -115,6 +116,40 @@ def test_one_tab_does_not_make_sentences_a_table():
 def test_ids_that_a_spreadsheet_gave_decimals_are_the_same(ids, users):
     write_csv(Path("r.csv"), [("userId", "movieId", "timestamp"), ("1", 5, 0), ("1.0", 6, 1), ("01", 5, 2)])
     assert build_source(config(f"recipe=movielens data.root=r.csv data.ids={ids}"), CPU).inputs[0]["names"] == users
+
+
+def latest(times, settings="", like=None):
+    """The held-out item of one user, who chose the items 0, 1 and 2 at these times."""
+    rows = [(1, item, time, -item) for item, time in enumerate(times)]
+    write_csv(Path("r.csv"), [("userId", "movieId", "timestamp", "step"), *rows])
+    return Interactions(config("recipe=movielens data.root=r.csv", settings), CPU, like).benchmark.relevant[0, 1]
+
+
+@pytest.mark.parametrize(
+    ("times", "item"),
+    [
+        (("2020-11-30 10:02", "2020-11-30 9:31", "2020-11-30 9:31:05"), 0),
+        (("2020/9/30 9:31", "2020/10/1", "2020-W01-1"), 1),
+        ((964982703, 964982703, 964981247), 1),
+        (("1.7E+09", "1.6E+09", "1.5E+09"), 0),
+    ],
+)
+def test_times_that_give_an_order_are_read(times, item):
+    assert latest(times) == item
+
+
+@pytest.mark.parametrize("times", [["1.6E+09"] * 3, ["1.52E+09", "1.53E+09", "1.53E+09"], [0] * 3])
+def test_times_that_have_lost_their_order_are_refused_except_in_format_one(times):
+    with pytest.raises(MocoError, match=r"share the time.*rounded.*columns\.time"):
+        latest(times)
+    assert latest(times, "columns.time=step") == 0
+    assert latest(times, like={"names": ["1"]}) == 2
+
+
+def test_times_with_thousands_separators_need_the_decimal_mark():
+    with pytest.raises(MocoError, match=r"line 3: 1\.001.*data\.decimal"):
+        latest(("998", "1.001", "999"))
+    assert latest(("998", "1.001", "999"), "data.decimal=comma") == 1
 
 
 def test_a_table_makes_no_python_objects_for_its_rows():

@@ -37,9 +37,13 @@ def is_channel(name: str) -> bool:
     return not is_clock(name) and not re.fullmatch(_ANNOTATION, _words(name))
 
 
+def are_units(cells: Sequence[str]) -> bool:
+    return all(re.fullmatch(_UNIT, cell.lower()) for cell in cells)
+
+
 def choose_header(path: Path, rows: list[list[str]]) -> list[str]:
     """Of the rows above the readings, the one that names the columns and not their units. There may be none."""
-    naming = [row for row in rows if not all(re.fullmatch(_UNIT, cell) for cell in row)] or rows[:1]
+    naming = [row for row in rows if not are_units(row)] or rows[:1]
     timed = [row for row in naming if any(name and is_clock(name) for name in row)]
     if len(naming) > 1 and len(timed) != 1:
         raise MocoError(

@@ -1,4 +1,4 @@
-"""Cells to numbers, with a decimal point or a decimal comma."""
+"""Cells to numbers, with a decimal point or a decimal comma, and with or without thousands separators."""
 
 import math
 import re
@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from moco.config.schema import Data
 from moco.errors import MocoError
 
-NUMBER = r"^[-+−]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?$"
-_THOUSANDS = r"^[-+−]?[1-9]\d{0,2},\d{3}$"
+_GROUPED = {",": r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", ".": r"[1-9]\d{0,2}(\.\d{3})+(,\d*)?"}  # by thousands separator
+NUMBER = rf"^[-+−]?((\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?|{'|'.join(_GROUPED.values())})$"
+Refusal = Callable[[int, str], MocoError]
 
 
 def is_number(cell: str) -> bool:
@@ -26,24 +28,46 @@ def _number(cell: str) -> float:
         return math.nan
 
 
-def _floats(cells: pa.ChunkedArray, error: Callable[[int, str], MocoError]) -> np.ndarray:
+def _matches(cells: pa.ChunkedArray, unsigned: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, f"^[-+−]?({unsigned})$").to_numpy()
+
+
+def _separates_thousands(mark: str, cells: pa.ChunkedArray, error: Refusal, data: Data | None) -> bool:
+    marked = pc.match_substring(cells, mark).to_numpy()
+    # One cell such as 0,25 shows what the commas of its column are, and the first usually does.
+    if not marked.any() or not _matches(cells.slice(row := int(marked.argmax()), 1), _GROUPED[mark]).all():
+        return False
+    if not _matches(cells, _GROUPED[mark])[marked].all():
+        return False
+    if _matches(cells, r".*[.,].*[.,].*").any():  # 1.643,5 or 1.643.000
+        return True
+    name = "point" if mark == "." else "comma"
+    if data and data.decimal:
+        return data.decimal != name
+    # Three decimals are ordinary after a point, unless they stand beside numbers like 979.
+    if mark == "." and not (data and _matches(cells, r"[1-9]\d\d?").any()):
+        return False
+    advice = "Set data.decimal to point or comma, whichever marks decimals." if data else "Use a decimal point."
+    raise error(row, f"{cells[row]} could have a decimal {name} or a thousands separator. {advice}")
+
+
+def _floats(cells: pa.ChunkedArray, error: Refusal, data: Data | None) -> np.ndarray:
     """NaN where a cell is no number."""
+    for mark in _GROUPED:
+        if _separates_thousands(mark, cells, error, data):
+            cells = pc.replace_substring(cells, mark, "")
+            break
     with suppress(pa.ArrowInvalid):
         return pc.cast(cells, pa.float64()).to_numpy()
-    with_comma = pc.match_substring(cells, ",").to_numpy()
-    # One cell such as 0,25 shows what the commas of its column are.
-    if with_comma.any() and pc.all(pc.match_substring_regex(cells.filter(with_comma), _THOUSANDS)).as_py():
-        row = int(with_comma.argmax())
-        raise error(row, f"{cells[row]} could have a decimal comma or a thousands separator. Use a decimal point.")
     cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-")
     with suppress(pa.ArrowInvalid):
         return pc.cast(cells, pa.float64()).to_numpy()
     return np.array([_number(cell) for cell in cells.to_pylist()])
 
 
-def parse_numbers(cells: pa.ChunkedArray, error: Callable[[int, str], MocoError]) -> np.ndarray:
-    """Finite float64. `error` makes the refusal from a row and its problem."""
-    values = _floats(cells, error)
+def parse_numbers(cells: pa.ChunkedArray, error: Refusal, data: Data | None = None) -> np.ndarray:
+    """Finite float64. `error` makes the refusal from a row and its problem. Give `data` if they may reach thousands."""
+    values = _floats(cells, error, data)
     if not (finite := np.isfinite(values)).all():
         cell = cells[row := int(finite.argmin())].as_py()
         raise error(row, f"{cell[:40]!r} is not a plain number." if cell else "a number is missing.")

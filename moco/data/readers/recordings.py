@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.compute as pc
 
 from moco.config.schema import Data
 from moco.data.notices import some
-from moco.data.readers.channels import choose_header, find_columns, is_channel, is_clock
+from moco.data.readers.channels import are_units, choose_header, find_columns, is_channel, is_clock
 from moco.data.readers.delimited import Delimited, Grid, Row, error_at, read_text
 from moco.data.readers.numbers import is_number, parse_numbers
 from moco.errors import MocoError
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".npy")
 _DEFAULTS = Data()
+_ONE_NUMBER = r"[-+−]?(\d+|[1-9]\d{0,2}([.,]\d{3})+)(,\d+)?([eE][-+]?\d+)?"
 
 
 class Recording(NamedTuple):
@@ -67,9 +68,24 @@ def _is_numbered_header(path: Path, rows: list[Row], data: Data) -> bool:
     )
 
 
+def _without_titles(rows: list[Row]) -> list[Row]:
+    """A row like `Rate,256` is a title if it stands above the names, and otherwise a spoilt reading."""
+
+    def has_key(row: Row) -> bool:
+        return bool(re.match(r"\W*[^\W\d]", row.cells[0])) and not _is_reading(row.cells[0])
+
+    if has_key(rows[-1]):  # the readings begin with a word too
+        return rows
+    top = list(takewhile(lambda row: has_key(row) or not any(map(_is_reading, row.cells)), rows))
+    titles = [row for row in top if row.width > 1 and has_key(row) and re.match(r"[-+−]?\.?\d", row.cells[1])]
+    names = [row for row in top if row not in titles and not are_units(row.cells)]
+    header = max(reversed(names), key=lambda row: row.width, default=rows[0])
+    return [row for row in rows if row not in titles or row.line > header.line or row is header]
+
+
 def _layout(reading: Delimited, data: Data) -> tuple[int, int, list[list[str]]]:
     """The first line of readings, the number of columns, and the rows above that could name them."""
-    rows = reading.opening
+    rows = _without_titles(reading.opening)
 
     def kinds(row: Row) -> list[bool]:
         return [_is_reading(cell) for cell in row.cells[: row.width]]
@@ -105,13 +121,27 @@ def _refuse_gaps(reading: Delimited, grid: Grid, gaps: np.ndarray, timed: bool) 
         raise error_at(reading.path, gaps[0], problem)
 
 
-def _refuse_decimal_commas(reading: Delimited, grid: Grid) -> None:
-    if reading.separator == "," and len(grid.columns) == 2:
-        halves = zip(grid.columns, (r"^-?\d+$", r"^\d+$"))
-        if all(pc.all(pc.match_substring_regex(cells, digits)).as_py() for cells, digits in halves):
-            raise MocoError(
-                f"{reading.path} could be two channels, or one with decimal commas. Add a header, or use points."
-            )
+def _is_one_column(reading: Delimited, first_line: int, headers: list[list[str]], data: Data) -> bool:
+    """Whether the commas stand inside numbers. A single name above `12,345` may be a title over two channels."""
+    above = [row.cells[: row.width] for row in reading.opening if row.line < first_line]
+    if reading.separator != "," or (above and len(above[-1]) > 1 and [*map(str.lower, above[-1])] in headers):
+        return False
+    body = reading.text.split("\n", first_line - 1)[-1]
+    if re.search(rf"(?m)^(?! *({_ONE_NUMBER})? *$)", body) or not re.search(r"(?m)^ *[-+−]?\d+,\d", body):
+        return False
+    if data.channels and data.channels != ["1"]:
+        return any(len(row) == 1 and find_columns([row[0].lower()], data.channels) for row in above)
+    paired = any(len(header) > 1 for header in headers)
+    if data.decimal == "point" and (paired or data.channels or re.search(r"\.|,(?!\d{3}\b)", body)):
+        return False  # otherwise the commas could still separate thousands
+    # A channel of whole numbers would have no 015, unless its neighbour were padded too.
+    shown = re.search(r",0\d", body) and not re.search(r"(?m)^ *[-+−]?0\d", body)
+    if data.decimal == "comma" or (shown and not paired):
+        return True
+    raise MocoError(
+        f"{reading.path} could be two channels, or one with decimal commas. "
+        "Set data.channels=1,2 for two, or data.decimal=comma for one."
+    )
 
 
 def _choose(
@@ -142,9 +172,10 @@ def _recording(values: np.ndarray, width: int, header: list[str], columns: list[
 def _read_columns(path: Path, data: Data, trained: Sequence[str]) -> Recording:
     reading = _open(path)
     first_line, width, headers = _layout(reading, data)
+    if _is_one_column(reading, first_line, headers, data):
+        reading = Delimited(path, reading.text, "\t")
+        first_line, width, headers = _layout(reading, data)
     grid = reading.grid(first_line, width)
-    if not headers:
-        _refuse_decimal_commas(reading, grid)
     header, columns = _choose(path, width, headers, data, trained)
     gaps = grid.empty_lines[grid.empty_lines < grid.lines[-1]]
     if len(gaps) and data.empty_rows == "stop":
@@ -153,7 +184,8 @@ def _read_columns(path: Path, data: Data, trained: Sequence[str]) -> Recording:
     def numbers(column: int) -> np.ndarray:
         name = (header and header[column]) or column + 1
         advice = f" If the column {name} is no signal, name those that are in data.channels." * (width > 1)
-        return parse_numbers(grid.columns[column], lambda row, what: error_at(path, grid.lines[row], what + advice))
+        cells = grid.columns[column]
+        return parse_numbers(cells, lambda row, what: error_at(path, grid.lines[row], what + advice), data)
 
     for column, name in enumerate(header if not (data.channels or trained) else ()):
         cells = grid.columns[column]

@@ -88,8 +88,8 @@ class Table:
     def texts(self, column: str) -> list[str]:
         return self.column(column).to_pylist()
 
-    def numbers(self, column: str) -> np.ndarray:
-        return parse_numbers(self.column(column), self.error)
+    def numbers(self, column: str, data: Data | None = None) -> np.ndarray:
+        return parse_numbers(self.column(column), self.error, data)
 
     def keys(self, column: str) -> np.ndarray:
         """Of each cell's content."""

@@ -1,6 +1,7 @@
 """Users and the items they chose. The views are a user, a chosen item, and an item that the user ignored."""
 
 import logging
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from moco.config.schema import Config
+from moco.config.schema import Config, Data
 from moco.data.census import Census, Contents, Inventory
 from moco.data.content import among, text_keys
 from moco.data.draws import hashed, subset, uniform
@@ -31,21 +32,42 @@ _SIDES = ("user", "item")
 
 
 def _seconds(table: Table, row: int, cell: str) -> float:
+    # Spreadsheets drop leading zeros, as in 2020/1/5 9:31. With the year first, the order is not in doubt.
+    padded = re.sub(r"(?<=[-/ T])(?=\d([-/: T]|$))", "0", cell).replace("/", "-")
     try:
-        moment = datetime.fromisoformat(cell)
+        moment = datetime.fromisoformat(cell if "W" in cell else padded)  # the day of an ISO week has one digit
     except ValueError:
         raise table.error(row, f"the time {cell[:40]!r} is neither a number nor a date like 2024-01-31.") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def _times(table: Table) -> np.ndarray:
+def _times(table: Table, data: Data) -> np.ndarray:
     numeric = pc.match_substring_regex(table.column("time"), NUMBER).to_numpy()
     if numeric.all():
-        return table.numbers("time")
+        return table.numbers("time", data)
     times, dates = np.empty(len(table)), table.take(np.flatnonzero(~numeric))
-    times[numeric] = table.take(np.flatnonzero(numeric)).numbers("time")
+    times[numeric] = table.take(np.flatnonzero(numeric)).numbers("time", data)
     times[~numeric] = [_seconds(dates, row, cell) for row, cell in enumerate(dates.texts("time"))]
     return times
+
+
+def _require_order(table: Table, order: np.ndarray, users: np.ndarray, times: np.ndarray) -> None:
+    """Ties are common in real logs. They are refused only where they are all there is, or come from rounding."""
+    users = users[order]
+    split = (users[1:] == users[:-1]) & (np.bincount(users) > 2)[users[1:]]
+    tied = split & (np.diff(times[order]) == 0)
+    if not tied.any():
+        return
+    sample = times[:: len(times) // 1000 + 1]
+    rounded = np.mean([time >= 1e7 and time == float(f"{time:.5E}") for time in sample])  # as a spreadsheet shows it
+    if rounded > 0.5 or tied.sum() == split.sum():
+        row = int(order[tied.argmax()])
+        raise table.error(
+            row,
+            f"this user's choices share the time {table.cells['time'][row]}, so the latest cannot be held out. "
+            "A spreadsheet may have rounded the times. Export them again from their source with all digits, "
+            "or set columns.time to a column that gives their order.",
+        )
 
 
 def _read(config: Config) -> Table:
@@ -59,18 +81,21 @@ def _read(config: Config) -> Table:
     return table
 
 
-def _in_time_order(config: Config) -> tuple[list[list[str]], np.ndarray, np.ndarray, Inventory]:
+def _in_time_order(config: Config, check: bool) -> tuple[list[list[str]], np.ndarray, np.ndarray, Inventory]:
     """The names of the users and items, the choices (user, item) by user and then by time, and the row of each."""
     table, least = _read(config), config.data.min_score
     inventory, rows = table.inventory(), np.arange(len(table))
     if least is not None:
-        if not len(rows := rows[table.numbers("rating") >= least]):
+        if not len(rows := rows[table.numbers("rating", config.data) >= least]):
             raise MocoError(f"No rating reaches data.min_score={least:g}.")
         log.info("%d of %d ratings are at least data.min_score=%g, and count as chosen.", len(rows), len(table), least)
         table = table.take(rows)
     table = table.with_ids(config.data, *_SIDES)
     names, (users, items) = zip(*(distinct(table.column(side)) for side in _SIDES))
-    order = np.lexsort((items, _times(table), users))
+    times = _times(table, config.data)
+    order = np.lexsort((items, times, users))
+    if check:
+        _require_order(table, order, users, times)
     return list(names), np.stack([users, items], 1)[order], rows[order], inventory
 
 
@@ -93,7 +118,7 @@ class Interactions(Source):
     view_count = 3
 
     def __init__(self, config: Config, device: torch.device, like: dict[str, Any] | None = None) -> None:
-        names, pairs, rows, inventory = _in_time_order(config)
+        names, pairs, rows, inventory = _in_time_order(config, check=splits_by_content(like))
         pa.default_memory_pool().release_unused()
         self.inputs = [{"kind": "id", "names": side, "width": config.model.dim} for side in names]
         if like:
