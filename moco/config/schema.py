@@ -72,6 +72,8 @@ class Data(Section):
     """The columns of a recording to read, by name or by number from 1. Unset: all but times and labels."""
     numbered_header: bool | None = None
     """Whether a recording's first row is a header if it is 0, 1, 2 and so on. Unset: refused where in doubt."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark of recordings and interactions, where `1.643` or `1,643` is in doubt. Unset: refused there."""
     empty_rows: Literal["stop", "skip"] = "stop"
     """`skip` joins the readings around an empty row of a recording, which may be a missing instant."""
     ids: Literal["numbers", "text"] = "numbers"

@@ -10,6 +10,7 @@ _DATA = {
     "test_names": ["test"],
     "split_by": "name",
     "numbered_header": False,
+    "decimal": "point",
     "empty_rows": "skip",
     "ids": "text",
 }
