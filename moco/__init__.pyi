@@ -1,5 +1,6 @@
 from .config.registry import register as register
 from .data.source import Source as Source
+from .distributed.collectives import gather as gather
 from .errors import MocoError as MocoError
 from .losses.candidates import Candidates as Candidates
 from .losses.in_batch import clip_loss as clip_loss

@@ -107,7 +107,8 @@ def canonical(key: str) -> str:
         ending = [name for name in known.values() if name.endswith(f".{plain}")]
         hint = f" Did you mean {ending[0]}?" if ending else suggestion(key, known.values())
         foreign = "." in key and key.partition(".")[0].lower() not in _sections()
-        raise MocoError(f"{key} is not a setting.{hint}" + " A part's own settings need its --plugin." * foreign)
+        advice = " A part's own settings are its keyword-only parameters, after a `*`, and need its --plugin."
+        raise MocoError(f"{key} is not a setting.{hint}{advice * foreign}")
     return known[plain]
 
 
@@ -186,8 +187,8 @@ def _checked(model: type[Model], values: Mapping[str, Any], *section: str) -> Mo
     except ValidationError as error:
         lines = [
             ".".join(map(str, [*section, *e["loc"]][:2]))
-            + f"={e['input']!s:.80}" * (e["type"] != "missing")
-            + f": {e['msg']}."
+            + f"={e['input']!s:.80}" * (e["type"] != "missing" or len(e["loc"]) > 1)
+            + (": Too few values." if e["type"] == "missing" and len(e["loc"]) > 1 else f": {e['msg']}.")
             for e in error.errors()
         ]
         raise MocoError("\n".join(lines)) from error
@@ -200,6 +201,8 @@ def validate(settings: Mapping[str, Any]) -> Config:
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = _convert(key, value)
     config = _checked(Config, {name: value for name, value in tree.items() if name in Config.model_fields})
+    if lapsed := rules.unused(config).keys() & settings.keys():
+        return validate({key: value for key, value in settings.items() if key not in lapsed})
     own = {
         part.name: _checked(part.options, tree.get(part.name, {}), part.name).model_dump(mode="json")
         for part in config.foreign_parts

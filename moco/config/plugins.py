@@ -8,51 +8,53 @@ from importlib import import_module, metadata, util
 from pathlib import Path
 from types import ModuleType
 
-from moco.config.registry import FROM_FILE
+from moco.config.registry import FROM_FILE, digest
 from moco.errors import MocoError
 
 _LOADED: dict[str, ModuleType] = {}  # by what another process has to be told
-_FAILED: set[str] = set()
+_SOURCES: dict[str, bytes] = {}  # of the files, as they were loaded
+_PACKAGES: set[str] = set()  # the top-level module of every plugin, also of one that failed to load
 
 
 @cache
-def _installed() -> list[str]:
-    """The top-level package of each."""
-    entries = metadata.entry_points(group="moco.plugins")
-    for entry in entries:
-        entry.load()
-    return [entry.module.partition(".")[0] for entry in entries]
+def _load_installed() -> None:
+    for entry in metadata.entry_points(group="moco.plugins"):
+        _PACKAGES.add(entry.module.partition(".")[0])
+        try:
+            entry.load()
+        except Exception as error:
+            package = entry.dist.name if entry.dist else entry.module
+            raise MocoError(
+                f"The installed plugin {package} cannot be loaded ({error}). Mend it, or uninstall it."
+            ) from error
 
 
-def _from_file(path: Path) -> ModuleType:
+def _load_file(path: Path) -> None:
     if not path.is_file():
         raise MocoError(f"--plugin {path}: there is no such file.")
-    # Under a name of its own, since a file called random.py must not stand in for the library's.
-    spec = util.spec_from_file_location(f"{FROM_FILE}{len(_LOADED)}_{path.stem}", path)
-    assert spec and spec.loader
-    module = _LOADED[str(path)] = sys.modules[spec.name] = util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for the files beside it
+    if (source := path.read_bytes()) == _SOURCES.get(str(path)) and str(path) in _LOADED:
+        return
     try:
-        code = compile(path.read_bytes(), path, "exec")  # cached bytecode could miss an edit
+        code = compile(source, path, "exec")  # cached bytecode could miss an edit
     except SyntaxError as error:
         raise MocoError(f"--plugin {path}, line {error.lineno}: {error.msg}.") from error
-    try:
-        exec(code, vars(module))
-    except BaseException:
-        _FAILED.add(spec.name)
-        del _LOADED[str(path)]  # a notebook may try again
-        raise
-    return module
+    # Under a name of its own, since a file called random.py must not stand in for the library's.
+    module = ModuleType(f"{FROM_FILE}{digest(bytes(path))}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    _PACKAGES.add(module.__name__)
+    sys.path.append(str(path.parent))  # for the files beside it
+    exec(code, vars(module))
+    _LOADED[str(path)], _SOURCES[str(path)] = module, source
 
 
-def load(plugins: Iterable[str | Path] = ()) -> None:
-    """Each is a .py file or a module's name, and is imported once."""
-    _installed()
-    for plugin in map(str, plugins):
+def load(plugins: str | Path | Iterable[str | Path] = ()) -> None:
+    """Each is a module's name, or a .py file, which is run again if it has changed."""
+    _load_installed()
+    for plugin in map(str, [plugins] if isinstance(plugins, str | Path) else plugins):
         if plugin.endswith(".py"):
-            if str(path := Path(plugin).expanduser().resolve()) not in _LOADED:
-                _from_file(path)
-        elif all(map(str.isidentifier, plugin.split("."))) and util.find_spec(plugin.partition(".")[0]):
+            _load_file(Path(plugin).expanduser().resolve())
+        elif all(map(str.isidentifier, plugin.split("."))) and util.find_spec(package := plugin.partition(".")[0]):
+            _PACKAGES.add(package)
             _LOADED[plugin] = import_module(plugin)
         else:
             raise MocoError(f"--plugin {plugin} is neither a .py file nor a module that Python can import.")
@@ -65,10 +67,9 @@ def arguments() -> list[str]:
 
 def passed_through_one(error: BaseException | None) -> BaseException | None:
     """The error, or the nearest cause of it, whose traceback has a line of a plugin."""
-    packages = {*_installed(), *_FAILED, *(module.__name__.partition(".")[0] for module in _LOADED.values())}
     while error is not None:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
-        if any(module.partition(".")[0] in packages for module in modules):
+        if any(module.partition(".")[0] in _PACKAGES for module in modules):
             return error
         error = error.__cause__
     return None

@@ -6,6 +6,7 @@ from typing import Any
 
 from moco.config.identity import experiment_hash, settings_from_format_1
 from moco.config.parse import Settings, expand_variant, from_saved, read_yaml, settings_of, validate
+from moco.config.rules import unused
 from moco.config.schema import Config
 from moco.errors import MocoError, suggestion
 from moco.system.formats import check_format
@@ -66,4 +67,7 @@ def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
         raise MocoError(
             f"{idle[0]} would be ignored, since this run does not use the part {idle[0].partition('.')[0]}."
         )
+    for key, part in unused(config).items():
+        if key in changes:
+            raise MocoError(f"{key} would be ignored, since {part} does not take it.")
     return config if config.out else validate(settings | {"out": f"runs/{path.stem}-{experiment_hash(config)}"})

@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
 
+from moco.config.essence import essence
 from moco.config.traits import Traits
 from moco.errors import MocoError, suggestion
 
@@ -33,6 +34,15 @@ FROM_FILE = "moco_plugin_"  # how the name begins of a module that was given as 
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
 
+def _parameters(target: Any) -> dict[str, inspect.Parameter]:
+    """A constructor that passes `**options` on takes its parent's parameters too."""
+    own = dict(inspect.signature(target).parameters)
+    if inspect.isclass(target) and any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
+        parent = [base for base in target.__mro__ if "__init__" in vars(base)][1:2]
+        return (_parameters(parent[0]) if parent and parent[0] is not object else {}) | own
+    return own
+
+
 class Options(BaseModel):
     model_config = _STRICT
 
@@ -45,7 +55,12 @@ class Part:
     traits: Traits
     options: type[BaseModel] = Options  # its own settings
     origin: str = ""  # the name of its file or package; empty for ours
-    digest: str = ""  # of its source
+    known_digest: str = ""  # of its file, or as a run has recorded it
+
+    @property
+    def digest(self) -> str:
+        """A part without a file is looked at anew, since a notebook may have changed what it reads."""
+        return self.known_digest or essence(self.target)
 
     def __str__(self) -> str:
         return f"the {self.kind} {self.name}"
@@ -65,7 +80,7 @@ class Part:
 
     def wants(self, given: int = 0) -> list[inspect.Parameter]:
         """Its parameters after the first `given`, settings apart."""
-        parameters = list(inspect.signature(self.load()).parameters.values())[given:]
+        parameters = list(_parameters(self.load()).values())[given:]
         return [parameter for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
     def arguments(self, offered: object, options: Mapping[str, Any], given: int = 0) -> dict[str, Any]:
@@ -88,7 +103,7 @@ _PARTS: dict[tuple[str, str], Part] = {}  # by the setting that names it, and it
 def missing(parts: list[Part]) -> MocoError:
     def advice(origin: str) -> str:
         if origin == PYTHON:
-            return "register it, or pass it, in Python as when it was trained"
+            return "register or pass it in Python, as for training; `run.backbone` takes a module as `like`"
         return f"pass --plugin {origin}" if origin.endswith(".py") else f"install {origin}, or pass --plugin {origin}"
 
     return MocoError("\n".join(f"This run needs {part}: {advice(part.origin)}." for part in parts))
@@ -113,7 +128,7 @@ def require(setting: str, name: str) -> Part:
 
 
 def _options(name: str, target: Any) -> type[BaseModel]:
-    own = [p for p in inspect.signature(target).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    own = [p for p in _parameters(target).values() if p.kind is p.KEYWORD_ONLY]
     fields: dict[str, Any] = {}
     for parameter in own:
         default = ... if parameter.default is parameter.empty else parameter.default
@@ -133,13 +148,11 @@ def _options(name: str, target: Any) -> type[BaseModel]:
 
 
 def _origin(target: Any) -> tuple[str, str]:
-    """What to ask for where it is missing, and a digest of its file. A script or a notebook has the part's own."""
-    module, source = inspect.getmodule(target), b""
+    """What to ask for where it is missing, and a digest of its file."""
+    module = inspect.getmodule(target)
     file = getattr(module, "__file__", None)
     if module is None or file is None or module.__name__ == "__main__":
-        with suppress(OSError, TypeError):
-            source = inspect.getsource(target).encode()
-        return PYTHON, digest(source)
+        return PYTHON, ""
     package = module.__name__.partition(".")[0]
     return Path(file).name if package.startswith(FROM_FILE) else package, digest(Path(file).read_bytes())
 
@@ -150,10 +163,12 @@ def digest(content: bytes) -> str:
 
 def _evident(kind: str, target: Any) -> dict[str, Any]:
     """The traits that its parameters show."""
-    names = inspect.signature(target).parameters
+    names = _parameters(target)
+    tempered = {"tempered": "temperature" in names and names["temperature"].kind is not inspect.Parameter.KEYWORD_ONLY}
     return {
         "dataset": {"input": "image", "root": "needed" if "root" in names else "refused"},
-        "method": {"loss": "info_nce" if "loss" in names else None, "stores": "store" in names},
+        "loss": tempered,
+        "method": {"loss": "info_nce" if "loss" in names else None, "stores": "store" in names, **tempered},
         "policy": {"budget": 256 if "budget" in names else None},
     }.get(kind, {})  # type: ignore[return-value]
 
@@ -163,6 +178,8 @@ def describe(kind: str, name: str, target: Any, traits: Mapping[str, Any]) -> Pa
         raise MocoError(f"{kind} is no kind of part.{suggestion(kind, SETTING)} The kinds: {', '.join(SETTING)}.")
     if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
         raise MocoError(f"The {kind} {name!r} needs a name of small letters, digits, - and _.")
+    if kind in ("loss", "metric") and inspect.isclass(target):
+        raise MocoError(f"The {kind} {name} must be a function. Anything that is learnt belongs in a method.")
     lazy = isinstance(target, str)
     try:
         checked = Traits(**({} if lazy else _evident(kind, target)) | dict(traits))

@@ -112,6 +112,16 @@ def label_user(config: Config) -> str:
     return _named(config, part) if (part := config.objective_has("labels")) else "continual.tasks"
 
 
+def unused(config: Config) -> dict[str, Part]:
+    """Settings of ours that a foreign part replaces. A recipe's values for them lapse, and a user's are refused."""
+    views, objective = config.views_part, config.loss_part or config.method_part
+    found = {
+        f"augment.{name}": views for name in type(config.augment).model_fields if name != "views" and views.foreign
+    }
+    own = config.method_part.foreign and config.method_part.traits.tempered
+    return found | ({} if own or objective.traits.tempered else {"method.temperature": objective})
+
+
 def check(config: Config) -> None:
     if conflicts := [*_data_conflicts(config), *_method_conflicts(config), *_memory_conflicts(config)]:
         raise MocoError("\n".join(conflicts))

@@ -15,6 +15,7 @@ class Traits(BaseModel):
 
     # Losses and methods
     labels: bool = False  # needs them
+    tempered: bool = True  # takes `method.temperature`
     classes: bool = False  # contrasts with classes, not samples
 
     # Losses

@@ -69,7 +69,8 @@ def _without_held_out(samples: Samples, train: np.ndarray, held_out: np.ndarray,
         log.warning("This run keeps its format-1 split, in which %s share content with held-out ones.", which)
         return train
     if shared.all():
-        raise MocoError(f"All training samples share content with held-out ones, such as {some(names)}.{_SHARED}")
+        advice = _SHARED * (samples.inventory.unit != "item")
+        raise MocoError(f"All training samples share content with held-out ones, such as {some(names)}.{advice}")
     log.warning("Left out %s that share content with held-out ones, such as %s.", which, some(names))
     return train[~shared]
 

@@ -1,5 +1,6 @@
 """Which features each kind of benchmark needs, and which metrics they give."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,11 @@ class Evaluator:
             scores: Scores = {}
             for part, arguments in calls:
                 poll()
+                if part.foreign:  # it may write into them
+                    arguments = {
+                        name: copy.deepcopy(value) if name.endswith(("features", "labels")) else value
+                        for name, value in arguments.items()
+                    }
                 with seeded(0):
                     found = part.load()(**arguments | ({"poll": poll} if "poll" in arguments else {}))
                 scores |= _as_scores(part, found)

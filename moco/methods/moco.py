@@ -3,6 +3,7 @@
 from typing import Any
 
 from moco.data.plan import Plan
+from moco.errors import MocoError
 from moco.losses.tally import Metrics
 from moco.methods.batch import Batch
 from moco.methods.contrast import Contrast
@@ -45,6 +46,8 @@ class MoCo(Method):
         return self.outcome(batch, loss, queries[0], staleness, shuffled)
 
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
+        if outcome.stored is None:
+            raise MocoError("A subclass of MoCo must pass the `stored` of MoCo's Outcome on: it holds the keys.")
         self.key_encoder.follow()
         self.store.add(batch, outcome.stored)
 

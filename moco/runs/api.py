@@ -1,7 +1,6 @@
 """Training and opening runs from Python. The caller's process is left as it was found."""
 
 import copy
-import re
 import signal
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -13,6 +12,7 @@ from torch import nn
 
 from moco.config import plugins as loader
 from moco.config import recipes, registry
+from moco.config.essence import essence
 from moco.config.identity import short_hash
 from moco.config.parse import Settings, amend, flatten, settings_of
 from moco.config.registry import PYTHON, SETTING, Part
@@ -31,24 +31,15 @@ from moco.system.seeding import seeded
 _GIVEN = "given"  # the name of each part that is passed as an object
 
 
-def _given(kind: str, target: Any, content: str = "") -> Part:
-    part = registry.describe(kind, _GIVEN, target, {})
-    return replace(part, origin=PYTHON, digest=registry.digest(content.encode()))
+def _given(kind: str, target: Any, content: Any = None) -> Part:
+    return replace(registry.describe(kind, _GIVEN, target, {}), origin=PYTHON, known_digest=essence(content))
 
 
 def _given_backbone(module: nn.Module) -> Part:
-    kept = copy.deepcopy(module).cpu()
-    sums = [
-        float(t.double().sum())
-        for t in kept.state_dict().values()
-        if isinstance(t, torch.Tensor) and not nn.parameter.is_lazy(t)
-    ]
-    return _given("backbone", lambda: copy.deepcopy(kept), f"{kept} {sums}")
-
-
-def _described(transform: Any) -> str:
-    """Its `repr` without addresses, which differ from one process to the next."""
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(transform))
+    if not isinstance(module, nn.Module):
+        raise MocoError(f"backbone must be a torch.nn.Module, not {module!r:.80}. For a name, set model.backbone.")
+    kept = copy.deepcopy(module).cpu().train()
+    return _given("backbone", lambda: copy.deepcopy(kept), kept)
 
 
 class Run:
@@ -117,7 +108,7 @@ def train(
     if backbone is not None:
         given.append(_given_backbone(backbone))
     if views is not None:
-        given.append(_given("views", lambda: views, _described(views)))
+        given.append(_given("views", lambda: views, views))
     with registry.lent(given), printing(), untuned_afterwards(), seeded(0), torch.enable_grad():
         chosen = {
             key: str(value) if isinstance(value, Path) else value for key, value in flatten(settings or {}).items()

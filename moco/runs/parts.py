@@ -26,7 +26,7 @@ from moco.methods.replay import Replay
 from moco.methods.store import Store
 from moco.models.encoder import Encoder
 from moco.system.device import upload
-from moco.system.seeding import repeated
+from moco.system.seeding import repeated, seeded
 
 log = logging.getLogger("moco")
 
@@ -37,6 +37,19 @@ class _ForEachQuery:
     def __init__(self, loss: Loss, name: str, check: bool) -> None:
         self.loss, self.name, self.check = loss, name, check
 
+    def _try(self, queries: Tensor, keys: Any, candidates: Candidates) -> None:
+        expected = repeated(self.name, lambda: self.loss(queries, keys, candidates), queries.device)
+        # Rows that are not yet filled hold nothing, so it must not matter what stands there.
+        empty = candidates.rows[:, None] >= (
+            len(candidates.features) if candidates.filled is None else candidates.filled
+        )
+        with seeded(0, queries.device):
+            found = self.loss(
+                queries, keys, replace(candidates, features=torch.where(empty, queries[0], candidates.features))
+            )
+        if not torch.allclose(found, expected, atol=1e-4, equal_nan=True):
+            raise MocoError(f"{self.name} reads rows of the queue that hold no key yet. Mask by `candidates.allowed`.")
+
     def __call__(self, queries: Tensor, keys: Any, candidates: Candidates) -> Tensor:
         candidates = chosen(queries, keys, candidates)
         losses = self.loss(queries, keys, candidates)
@@ -45,7 +58,7 @@ class _ForEachQuery:
             raise MocoError(f"{self.name} must give one loss for each query, ({len(queries)},); it gave {found}.")
         if self.check:
             self.check = False
-            repeated(self.name, lambda: self.loss(queries.detach(), keys, candidates), queries.device)
+            self._try(queries.detach(), keys, candidates)
         return losses.mean()
 
 

@@ -42,7 +42,7 @@ def train(config: Config) -> Row:
         changed = ", ".join(map(str, folder.changed_parts(resolved))) if job.leads and started else ""
         if finished and job.leads and folder.changed_parts(resolved, last=True):
             raise MocoError(f"{folder.path} is finished, but with another version of {changed}. Choose another `out`.")
-        if changed:
+        if changed and not finished:
             log.warning("The source of %s has changed since this run began. It goes on with the new one.", changed)
         if finished:
             job.on_leader(lambda: _require_same_data(resolved, folder))

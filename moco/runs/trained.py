@@ -97,6 +97,10 @@ def load_trained(path: Path, overrides: Settings, defaults: Settings | None = No
         if "eval.layer" in overrides:
             raise MocoError(f"eval.layer=head: only the backbone of {path} can be loaded.")
         config = validate(settings_of(config) | {"eval.layer": "backbone"})
+    for part in config.foreign_parts:
+        then = state.get("config", {}).get("parts", {}).get(part.label, {}).get("digest", part.digest)
+        if part.kind == "backbone" and part.name != "given" and then.split()[-1] != part.digest:
+            log.warning("The source of %s has changed since %s was trained, and its features may have too.", part, path)
     device = choose_device(config.train.device)
     config = with_precision(config, device)
     inputs = state.get("inputs") or [_official_input(weights, config)]

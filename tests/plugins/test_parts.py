@@ -4,6 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,7 +13,7 @@ from moco.commands.main import main
 from moco.config import plugins
 from moco.errors import MocoError
 from moco.runs.folder import RunFolder
-from tests.helpers import ROOT, batch_at, config, refused, run, take_steps, trainer, words
+from tests.helpers import ROOT, batch_at, config, refused, run, settings, take_steps, trainer, words
 from tests.methods.test_resume import assert_resumes_exactly
 from tests.recording import take_gpu_path
 
@@ -35,6 +36,7 @@ def test_keyword_only_parameters_are_settings(mine, capsys):
     for given, message in {
         "model.backbone=tiny tiny.widht=3": "Did you mean tiny.width?",
         "model.backbone=tiny tiny.width=wide": "tiny.width=wide: Input should be a valid integer",
+        "augment.views=shaken augment.crop=0.2": "the views shaken does not take it",
         "tiny.width=3": "does not use the part tiny",
         "method.loss=softend": "Did you mean softened?",
         "method.name=simclr method.loss=softened": "has a loss of its own",
@@ -69,6 +71,8 @@ def test_a_foreign_loss_gets_the_chosen_negatives_and_the_log_counts_them(mine):
         lambda q, k, candidates: (seen.append(candidates.allowed.sum(1)), -(q * k).sum(1))[1]
     )
     row = take_steps(trainer("method.loss=watched negatives.strategy=mined negatives.count=5"), 2)[1]
+    with pytest.raises(MocoError, match="temperature would be ignored"):
+        config("method.loss=watched method.temperature=0.1")
     assert seen[-1].tolist() == [5] * 32 and row["negatives"] == 5 and "chance" not in row
 
 
@@ -103,6 +107,9 @@ def test_a_changed_plugin_is_named_before_resuming_and_is_not_reused(mine, forgo
     assert main(["sweep", *given, "--reuse", "out=sweeps/c"]) == 0 and "reused from" not in capsys.readouterr().out
     folder = RunFolder(next(Path("sweeps/a").glob("trial-*")))
     assert "another version of the backbone tiny" in refused(capsys, "train", folder.config_file, PLUGIN)
+    assert (
+        main(["export", str(folder.path), "out.safetensors", PLUGIN]) == 0 and "has changed" in capsys.readouterr().err
+    )
     folder.summary_file.unlink()
     assert main(["train", str(folder.config_file), PLUGIN]) == 0 and "has changed" in capsys.readouterr().err
     assert folder.changed_parts(folder.config()) and main(["train", str(folder.config_file), PLUGIN]) == 0
@@ -120,6 +127,8 @@ FAULTS = {
     ],
     "method.loss=x": [
         ("loss", "lambda q, k, c: (q * k).sum()", "the loss x must give one loss for each query, (32,); it gave ()"),
+        ("loss", "lambda q, k, c: (q @ c.features.T).logsumexp(1)", "Mask by `candidates.allowed`"),
+        ("loss", "type('L', (torch.nn.Module,), {})", "must be a function"),
         ("loss", f"lambda q, k, c: (q * k).sum(1) * {FRESH}", "the loss x gave another result"),
     ],
     "augment.views=x": [
@@ -235,3 +244,35 @@ def test_the_example_losses_against_infonce():
     )
     assert loss("method.loss=mixing mixing.pairs=0 mixing.with_query=0") == pytest.approx(plain, abs=1e-5)
     assert loss("method.loss=mixing") > plain
+
+
+def test_a_policys_counter_is_saved_and_a_subclass_may_pass_its_arguments_on(monkeypatch):
+    @moco.register("policy", "counting")
+    class Counting(moco.Policy):
+        calls = 0
+
+        def refresh(self, bucket, present):
+            self.calls += 1
+            return bucket.refresh(
+                bucket.first_groups(np.arange(bucket.written)[self.calls * 8 :], 1), present.encode, present.step
+            )
+
+    @moco.register("method", "passing")
+    class Passing(moco.MoCo):
+        def __init__(self, *arguments, weight: float = 2, **options):
+            super().__init__(*arguments, **options)
+
+    assert_resumes_exactly(monkeypatch, "refresh.policy=counting method.name=passing passing.weight=3")
+
+
+def test_a_metric_cannot_spoil_the_features_of_the_next():
+    moco.register("metric", "spoiling")(lambda features: features.zero_().sum())
+    assert run("eval.metrics=spoiling,knn eval.during=0")["knn"] == run("eval.metrics=knn eval.during=0")["knn"]
+
+
+def test_an_edited_file_is_loaded_again():
+    for score in (7, 88):
+        write(f"moco.register('metric', 'fixed')(lambda features: {score})")
+        assert (
+            moco.train(None, settings(f"eval.metrics=fixed out={score}"), plugins="mine.py").summary["fixed"] == score
+        )

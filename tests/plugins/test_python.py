@@ -3,6 +3,7 @@
 import logging
 import random
 import runpy
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
@@ -19,8 +20,9 @@ from torchvision.transforms import v2
 
 import moco
 from moco.commands.main import main
+from moco.config.essence import essence
 from moco.training.step import Learner
-from tests.helpers import ROOT, assert_identical, image_folder, settings, untimed
+from tests.helpers import ROOT, assert_identical, finish, image_folder, settings, start, untimed
 
 SCORED = "eval.metrics=knn eval.during=0"
 
@@ -152,3 +154,45 @@ def test_any_transform_is_replayed_exactly(views):
 def test_the_exports_are_listed_for_editors():
     assert {"train", "open_run", "register", "Policy", "info_nce"} <= set(dir(moco))
     assert all(getattr(moco, name) for name in moco.__all__)
+
+
+def in_a_cell(source, name):
+    exec(f"import torch\nfrom torchvision.transforms import Lambda\n{source}", cell := {"__name__": "__main__"})
+    return essence(cell[name])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "class T:\n    def __init__(self, angle): self.angle = angle\nx = T({})",
+        "class x(torch.nn.Module):\n    def forward(self, inputs): return inputs * {}",
+        "GAP = {}\ndef helper(): return GAP\ndef x(): return [helper() for _ in 'a']",
+        "x = Lambda((lambda angle: lambda image: image.rotate(angle))({}))",
+        "torch.manual_seed(0)\nx = torch.nn.Linear(2, 2)\nx.bias.requires_grad_(bool({}))",
+        "torch.manual_seed({})\nx = torch.nn.Linear(2, 2)",
+    ],
+)
+def test_objects_that_print_alike_are_told_apart(source):
+    assert in_a_cell(source.format(0), "x") == in_a_cell(source.format(0), "x") != in_a_cell(source.format(1), "x")
+
+
+def test_an_object_is_the_same_in_another_process():
+    script = "import timm, torch; from torchvision.transforms import v2; from moco.config.essence import essence; "
+    script += (
+        "torch.manual_seed(0); print(essence([timm.create_model('test_resnet'), v2.RandAugment(), lambda: {'a', 'b'}]))"
+    )
+    first, second = (start("-c", script, PYTHONHASHSEED=seed) for seed in "12")
+    assert finish(first) == finish(second)
+
+
+def test_a_held_out_folder_that_lacks_a_class_is_matched_by_name():
+    root = image_folder(Path("images"))
+    shutil.rmtree(root / "test/blue")
+    sets = {"dataset": ImageFolder(root / "train"), "held_out": ImageFolder(root / "test")}
+    assert moco.train(None, settings(SCORED), **sets).summary["knn"] == 100
+
+
+def test_normalising_unscaled_pixels_is_refused():
+    views = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize([0.5], [0.2])])
+    with pytest.raises(moco.MocoError, match="scale=True"):
+        moco.train(None, settings(), views=views)

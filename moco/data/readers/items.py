@@ -41,6 +41,17 @@ def _as_image(value: Any) -> Image.Image:
     return Image.fromarray((levels[..., 0] if pixels.shape[2:] == (1,) else levels).round().astype(np.uint8))
 
 
+def _class_names(dataset: Any, column: str) -> list[Any]:
+    """As torchvision and Hugging Face keep them."""
+    if isinstance(dataset, torch.utils.data.Subset):
+        return _class_names(dataset.dataset, column)
+    features = getattr(dataset, "features", None)
+    names = (
+        getattr(features.get(column), "names", ()) if isinstance(features, Mapping) else getattr(dataset, "classes", ())
+    )
+    return list(names) if isinstance(names, Sequence) else []
+
+
 class Rows:
     """Several data sets end to end. Unless `parallel`, one item is read at a time: many share a file handle."""
 
@@ -51,6 +62,9 @@ class Rows:
         self.name, self.splits, self.sets, self.columns = name, list(sets), list(sets.values()), columns
         self.split = np.repeat(np.arange(len(sets)), [len(dataset) for dataset in self.sets])  # of each row
         self.number = np.concatenate([np.arange(len(dataset)) for dataset in self.sets])  # within its split
+        self._names = [_class_names(dataset, columns.label) for dataset in self.sets]
+        # Each ImageFolder numbers the classes that it has, so where the lists differ, only names agree.
+        self._by_name = all(self._names) and any(names != self._names[0] for names in self._names)
         self._turn: AbstractContextManager[Any] = nullcontext() if parallel else threading.Lock()
 
     def __len__(self) -> int:
@@ -75,7 +89,9 @@ class Rows:
                 label = label.item() if getattr(label, "ndim", None) == 0 else label
                 if not isinstance(label, int | str | None):
                     raise ValueError(f"has the label {label!r:.40}, and a label is a whole number or a name")
-                return _as_image(picture), None if label == -1 else label
+                if label in (None, -1):
+                    return _as_image(picture), None
+                return _as_image(picture), self.class_name(label, self.split[row]) if self._by_name else label
             except ValueError as error:
                 raise MocoError(
                     f"{self.name}: {self.splits[self.split[row]]} item {self.number[row]} {error}."
@@ -84,9 +100,6 @@ class Rows:
     def read(self, action: Callable[[Any], T], row: int) -> T:
         return action(self.item(row)[0])
 
-    def class_name(self, label: Any) -> str:
-        """As torchvision and Hugging Face keep them."""
-        names, features = getattr(self.sets[0], "classes", ()), getattr(self.sets[0], "features", None)
-        if isinstance(features, Mapping):
-            names = getattr(features.get(self.columns.label), "names", ())
+    def class_name(self, label: Any, split: int = 0) -> str:
+        names = self._names[split]
         return str(names[label] if isinstance(label, int) and 0 <= label < len(names) else label)

@@ -32,7 +32,9 @@ class Transformed(Images):
         reseed(seed)
         output, wanted = self.transform(image.copy(), view), (self.augmenter.channels, *[self.augmenter.size] * 2)
         if output.shape != wanted:
-            raise MocoError(f"{self.transform.name} gave a view of shape {tuple(output.shape)}, not {wanted}.")
+            raise MocoError(
+                f"{self.transform.name} gave a view of shape {tuple(output.shape)}, not {wanted} (see data.size)."
+            )
         return output
 
     def fetch(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:

@@ -62,7 +62,14 @@ class Transform:
     def check(self, image: Image.Image) -> None:
         for view in (0, 1):
             output = repeated(self.name, lambda view=view: self(image.copy(), view))  # type: ignore[misc]
-            if not self.moments and not (output.min() > -0.25 and output.max() < 1.25):  # added noise may overshoot
+            if self.moments:
+                mean, std = (torch.tensor(values)[:, None, None] for values in self.moments)
+                if (largest := (output * std + mean).max()) > 2:
+                    raise MocoError(
+                        f"{self.name} normalises values of up to {largest:.0f}, and evaluation would normalise values "
+                        "from 0 to 1. Scale them first, as ToTensor or ToDtype(scale=True) does."
+                    )
+            elif not (output.min() > -0.25 and output.max() < 1.25):  # added noise may overshoot
                 raise MocoError(
                     f"{self.name} gave values from {output.min():.2f} to {output.max():.2f}, but has no Normalize for "
                     "evaluation to follow. Give values from 0 to 1, and set data.mean and data.std."

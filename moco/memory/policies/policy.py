@@ -16,10 +16,20 @@ class Policy(ABC):
         """Update stored features in place. Returns how many samples were encoded for it."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        """Its attributes that are numbers or tensors, unless a subclass says otherwise."""
+        return {name: value for name, value in vars(self).items() if type(value) in (bool, int, float, Tensor)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """An empty state starts the policy afresh."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """An empty state starts the policy afresh, where it can."""
+        for name, value in state.items():
+            now = getattr(self, name, None)
+            setattr(
+                self,
+                name,
+                value.to(now.device if isinstance(now, Tensor) else "cpu", copy=True)
+                if isinstance(value, Tensor)
+                else value,
+            )
 
 
 class Choice(NamedTuple):
