@@ -14,9 +14,13 @@ setup(
     install_requires=Path(__file__).with_name("requirements.txt").read_text().split(),
     extras_require={
         "text": ["transformers>=5"],
+        "dicom": ["pydicom>=3"],
+        "heic": ["pillow-heif>=1"],
         "bench": ["lightly>=1.6"],
         "dev": [
             "transformers>=5",
+            "pydicom>=3",
+            "pillow-heif>=1",
             "pytest",
             "pytest-xdist",
             "ruff",

@@ -37,7 +37,11 @@ class Data(Section):
     shared_columns: list[Literal["text", "second", "negative", "image", "caption"]] = []
     """Columns whose content is meant to recur across splits, such as captions that are class names."""
     suffixes: list[str] | None = None
-    """Endings of the images or recordings to read from a folder. Unset: all that are known."""
+    """Endings of the images, containers or recordings to read from a folder. Unset: all that are known."""
+    band_axis: Literal["first", "last"] | None = None
+    """Where an array of many images has its bands. Unset: as its shape tells, and refused where in doubt."""
+    rgb: bool = False
+    """Repeat grey images into three bands, even where no starting weights ask for that."""
     size: Annotated[int, Field(ge=8, le=2048)] | None = None
     """Side of an image view in pixels. Unset: the images' own, at most 224 (digits: 16)."""
     stream: bool | None = None
@@ -47,7 +51,7 @@ class Data(Section):
     bad_files: Literal["stop", "skip"] = "stop"
     """`skip` decodes every image at the start, and names and leaves out those that fail."""
     mean: list[float] | None = None
-    """Mean of each channel, on a 0 to 1 scale. Unset: the starting weights', or the data set's, or ImageNet's."""
+    """Mean of each channel, on a 0 to 1 scale. Unset: the starting weights', or the data's; ImageNet's for RGB."""
     std: list[Positive] | None = None
     """Standard deviation of each channel."""
     range: list[float] | None = None
@@ -92,13 +96,13 @@ class Columns(Section):
     tail: str = "tail"
     """The second entity."""
     label: str = "label"
-    """A class."""
+    """A class. In tar shards an ending, by default `cls`; in arrays a name, by default `labels`."""
     name: str = "name"
     """A class's readable name, in the labels file (optional)."""
     description: str = "description"
     """What a class means, in the labels file."""
     image: str = "image"
-    """The path of a captioned image, from the table's folder."""
+    """An image's bytes, or its path from the table's folder. In tar shards an ending; in `.npz`, for `images`."""
     caption: str = "caption"
     """Its caption."""
     split: str = "split"
@@ -120,8 +124,14 @@ class Augment(Section):
     """What makes the views of an image. Any other than `standard` replaces the settings below."""
     crop: Annotated[float, Field(gt=0, le=1)] = 0.6
     """Smallest share of the area that a random resized crop keeps."""
+    aspect: Annotated[list[Annotated[float, Field(ge=0.05, le=20)]], Field(min_length=2, max_length=2)] | None = None
+    """Least and greatest width over height of a crop, such as `0.5,2`. Unset: 3/4 to 4/3."""
     flip: Share = 0.0
     """Chance of a horizontal flip."""
+    flip_vertical: Share = 0.0
+    """Chance of a vertical flip."""
+    turn: Share = 0.0
+    """Chance of a turn by 0, 1, 2 or 3 quarters, each as likely. With 1, no side is up."""
     jitter: Share = 1.0
     """Chance of colour jitter: the next four, in random order."""
     brightness: Amount = 0.4

@@ -42,6 +42,7 @@ class Contents:
     keys: np.ndarray
     owners: np.ndarray  # the sample that holds each
     images: Sequence[str] = field(default=(), repr=False)  # the file of each sample, if it has one
+    aliases: Sequence[np.ndarray] = field(default=(), repr=False)  # other keys that each sample may go by
 
     @classmethod
     def single(cls, keys: np.ndarray, images: Sequence[str] = ()) -> "Contents":
@@ -79,4 +80,6 @@ class Census:
         if self.contents.images:  # which key a file gets depends on the files beside it
             paths = [self.contents.images[row] for row in self.scored]
             found |= among(glance_keys(paths), keys) | among(whole_keys(paths), keys)
+        for others in self.contents.aliases:
+            found |= among(others[self.scored], keys)
         return self.scored[found]

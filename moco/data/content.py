@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from hashlib import file_digest, sha256
 from typing import Any
 
@@ -33,13 +34,23 @@ def text_keys(texts: Iterable[str]) -> np.ndarray:
     return keys_of(text.encode(errors="surrogateescape") for text in texts)
 
 
+def _glance_at(size: int, read: Callable[[int, int], bytes]) -> bytes:
+    """`read` takes a count of bytes and where they start."""
+    if size <= 2 * _GLANCE:
+        return sha256(read(size, 0)).digest()
+    parts = [read(_GLANCE, start) for start in ((size - _GLANCE) // 2, size - _GLANCE)]
+    return sha256(b"".join([b"%d" % size, *parts])).digest()
+
+
 def _glance(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size <= 2 * _GLANCE:
-            return sha256(file.readall()).digest()
-        parts = [os.pread(file.fileno(), _GLANCE, start) for start in ((size - _GLANCE) // 2, size - _GLANCE)]
-    return sha256(b"".join([b"%d" % size, *parts])).digest()
+        return _glance_at(os.fstat(file.fileno()).st_size, partial(os.pread, file.fileno()))
+
+
+def bytes_keys(content: bytes) -> list[int]:
+    """The keys that a file of these bytes has: at a glance, and whole."""
+    glance = _glance_at(len(content), lambda count, start: content[start : start + count])
+    return _joined([glance, sha256(content).digest()]).tolist()
 
 
 def _whole(path: str) -> bytes:
@@ -90,10 +101,15 @@ def whole_keys(paths: Sequence[str]) -> np.ndarray:
     return _file_keys(paths, _whole)
 
 
+def repeated(keys: np.ndarray) -> np.ndarray:
+    """Whether each occurs more than once."""
+    ordered = np.sort(keys)
+    return among(keys, ordered[1:][ordered[1:] == ordered[:-1]])
+
+
 def file_keys(paths: Sequence[str], glances: np.ndarray) -> np.ndarray:
     """Equal only for equal files. Those that look alike at a glance are read whole."""
-    _, kind, counts = np.unique(glances, return_inverse=True, return_counts=True)
-    keys, alike = glances.copy(), np.flatnonzero(counts[kind] > 1)
+    keys, alike = glances.copy(), np.flatnonzero(repeated(glances))
     keys[alike] = whole_keys([paths[row] for row in alike.tolist()])
     return keys
 

@@ -1,7 +1,8 @@
-"""`moco embed`: features and names for a folder's files or a table's rows."""
+"""`moco embed`: features and names for a folder's files, a container's samples or a table's rows."""
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
@@ -9,13 +10,15 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 import numpy as np
 
 from moco.config.parse import Settings
+from moco.data.containers.finding import PACKED, find_container
 from moco.data.format_one import as_trained
 from moco.data.readers import decode, recordings
-from moco.data.readers.listing import find_files
+from moco.data.readers.listing import endings_of, find_files
+from moco.data.readers.sample import Sample
 from moco.data.readers.tables import read_table
 from moco.data.source import Items
 from moco.data.sources import relations
-from moco.data.sources.hold import hold_images, unreadable
+from moco.data.sources.hold import hold_images, unreadable, unreadable_rows
 from moco.data.sources.sentences import read_sentences
 from moco.data.sources.tokens import Tokens
 from moco.data.sources.windows import Windows, read_alike
@@ -36,11 +39,20 @@ def _files(trained: Trained, path: Path, suffixes: tuple[str, ...]) -> tuple[lis
 
 
 def _images(trained: Trained, path: Path) -> Named:
-    paths, base = _files(trained, path, decode.SUFFIXES)
-    if trained.config.data.bad_files == "skip":
-        paths = sorted(set(paths) - unreadable(paths, trained.config.data, trained.inputs[0]))
-    images, _ = hold_images(paths, trained.config, trained.device, trained.inputs[0])
-    return Items(len(paths), images.plain), [str(Path(name).relative_to(base)) for name in paths]
+    config, spec = trained.config, trained.inputs[0]
+    skip, one_image = config.data.bad_files == "skip", path.name.lower().endswith(endings_of((), config.data))
+    samples: Sequence[Sample]
+    if not (one_image and path.suffix == ".npy") and (container := find_container(path, config, tables=False)):
+        bad = unreadable_rows(container, config.data, spec) if skip else np.empty(0, dtype=int)
+        samples = container = container.take(np.delete(np.arange(len(container)), bad))
+        names = container.names()
+    else:
+        paths, base = _files(trained, path, decode.SUFFIXES)
+        samples = paths = sorted(set(paths) - unreadable(paths, config.data, spec)) if skip else paths
+        names = [str(Path(name).relative_to(base)) for name in paths]
+    if not names:
+        raise MocoError(f"{path} holds no image that can be read.")
+    return Items(len(names), hold_images(samples, config, trained.device, spec)[0].plain), names
 
 
 def _series(trained: Trained, path: Path) -> Named:
@@ -83,7 +95,8 @@ def _ids(trained: Trained, path: Path) -> list[Named]:
 
 def _read(trained: Trained, path: Path) -> list[Named]:
     kinds = [spec["kind"] for spec in trained.inputs]
-    if kinds[0] == "image" and (len(kinds) == 1 or path.is_dir() or path.suffix.lower() in decode.SUFFIXES):
+    pictures = path.name.lower().endswith((*decode.SUFFIXES, *PACKED)) and path.suffix.lower() != ".parquet"
+    if kinds[0] == "image" and (len(kinds) == 1 or path.is_dir() or pictures):
         return [_images(trained, path)]
     if kinds[0] == "series":
         return [_series(trained, path)]

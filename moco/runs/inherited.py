@@ -42,11 +42,11 @@ def with_preprocessing(config: Config, like: Spec | None) -> Config:
     """The settings to read the data with."""
     if like is not None or config.data_part.traits.input != "image":
         return config
-    spec, channels = _image_preprocessing(config), 1 if config.data_part.traits.grey else 3
+    spec = _image_preprocessing(config)
     brought = {key: spec[key] for key in _BROUGHT if spec.get(key) and getattr(config.data, key) is None}
     for key in brought.keys() & {"mean", "std"}:  # timm sums a first layer's colours for a grey image
         values = list(map(float, brought[key]))
-        brought[key] = values if len(values) == channels else [float(np.mean(values))] * channels
+        brought[key] = [float(np.mean(values))] if config.data_part.traits.grey else values
     if brought.get("interpolation", "bilinear") not in ("bilinear", "bicubic"):
         raise MocoError(f"The weights ask for {brought['interpolation']} resizing. Set data.interpolation to another.")
     if brought:

@@ -115,3 +115,30 @@ def test_crops_of_a_long_image_vary_and_reach_every_part(shape, crop):
 def test_an_image_that_is_not_long_keeps_the_boxes_of_format_one(shape):
     arguments = hashed(np.arange(4000)), *shape, Augment(crop=0.95)
     assert np.array_equal(draw_boxes(*arguments), draw_boxes(*arguments, anywhere=True))
+
+
+def test_quarter_turns_and_vertical_flips_are_torchs_and_equally_likely():
+    image, seeds = torch.randint(0, 256, (1, 3, 16, 16), dtype=torch.uint8), hashed(np.arange(800))
+
+    def views(**settings):
+        augmenter = Augmenter(Augment(jitter=0, **settings), SPEC, torch.device("cpu"))
+        return augmenter.apply(image.expand(800, -1, -1, -1), torch.from_numpy(augmenter.draw(seeds, 0)), 0)
+
+    plain = views()[:1]
+    turned = [plain.rot90(quarters, (2, 3)) for quarters in range(4)]
+    flipped = [one.flip(2) for one in turned]
+    for found, wanted in (
+        (views(turn=1), turned),
+        (views(flip_vertical=0.5), [plain, flipped[0]]),
+        (views(turn=1, flip_vertical=0.5), turned + flipped),
+    ):
+        counts = [int((found == one).flatten(1).all(1).sum()) for one in wanted]
+        assert sum(counts) == 800 and min(counts) > 0.75 * 800 / len(wanted)
+
+
+@pytest.mark.parametrize("aspect", [[1, 1], [0.25, 4], [2, 3]])
+def test_crops_take_the_range_of_aspect_ratios(aspect):
+    boxes = draw_boxes(hashed(np.arange(2000)), 600, 600, Augment(crop=0.05, aspect=aspect), anywhere=True)
+    ratios = boxes[:, 3] / boxes[:, 2]
+    np.testing.assert_allclose([ratios.min(), ratios.max()], aspect, rtol=0.03)
+    assert (boxes[:, :2] >= 0).all() and (boxes[:, :2] + boxes[:, 2:4] <= 600).all()

@@ -198,12 +198,12 @@ def test_a_run_starts_by_saying_what_it_read_and_left_out(caplog):
     shutil.copy("d/test/red/0.png", "d/train/red/leak.png")
     for name in ("a.pnm", "b.pbm"):
         Image.new("1", (16, 16), name == "a.pnm").save(f"d/train/red/{name}", "PPM")
-    for name in ("scan.dcm", "photo.heic"):
+    for name in ("scan.nii", "photo.cr2"):
         Path("d/train/red", name).write_text("?")
     assert build_source(config(FOLDER), CPU).size == 50
     for said in (
         "51 files in 3 classes (blue, green, red)",
-        "2 files of a type that is not read (.dcm, .heic)",
+        "2 files of a type that is not read (.cr2, .nii)",
         "unlabeled (48 files)",
         "1 of 51 training samples that share content with held-out ones, such as train/red/leak.png",
         "The test split has 48 samples",

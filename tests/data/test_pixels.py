@@ -55,7 +55,7 @@ def test_every_level_arrives_between_the_extremes_of_the_training_images(low, hi
     tifffile.imwrite("images/test/dark/0.tif", np.full((16, 16), 2 * high, dtype))
     found, image = source(f"data.stream={stream}"), tifffile.imread("images/train/bright/0.tif")
     assert found.inputs[0]["range"] == [low, high]
-    np.testing.assert_allclose(pixels_of(found, [0])[0, 1], (image - low) / (high - low), atol=1e-5)
+    np.testing.assert_allclose(pixels_of(found, [0])[0, 0], (image - low) / (high - low), atol=1e-5)
     assert len(np.unique(pixels_of(found, [0])[0, 0])) == len(np.unique(image)) > 240
 
 
@@ -78,7 +78,7 @@ def test_the_range_of_training_serves_eval_embed_and_the_export(capsys):
     backbone = load_backbone("out.safetensors")
     spec, image = backbone.preprocessing, tifffile.imread("images/test/dark/3.tif")
     assert spec["range"] == [291, 694]
-    inputs = torch.tensor(((image - 291) / 403 - spec["mean"][0]) / spec["std"][0]).float().expand(1, 3, -1, -1)
+    inputs = torch.tensor(((image - 291) / 403 - spec["mean"][0]) / spec["std"][0]).float()[None, None]
     np.testing.assert_allclose(backbone(inputs).detach(), np.load("out.npz")["features"], atol=1e-5)
 
     scans("other", 29100, 64000)
@@ -147,18 +147,29 @@ def test_three_deep_bands_arrive_as_stored(kind):
 
 
 @pytest.mark.parametrize(
+    ("pixels", "options", "bands"),
+    [
+        (np.dstack([LAST, LAST[..., :1]]), {}, 4),
+        (np.dstack([BYTES, BYTES[..., :1]]), {}, 4),
+        (np.dstack([BYTES, BYTES[..., :1]]), {"photometric": "rgb", "extrasamples": [0], "metadata": None}, 4),
+        (BANDS[:2], {"photometric": "minisblack", "planarconfig": "separate"}, 2),
+    ],
+)
+def test_a_second_or_fourth_band_is_not_taken_for_transparency(pixels, options, bands):
+    Path("images").mkdir()
+    tifffile.imwrite("images/odd.tif", pixels, **options)
+    assert source().inputs[0]["channels"] == bands
+
+
+@pytest.mark.parametrize(
     ("pixels", "options", "cause"),
     [
-        (np.dstack([LAST, LAST[..., :1]]), {}, "4 bands"),
-        (np.dstack([BYTES, BYTES[..., :1]]), {}, "4 bands"),
-        (np.dstack([BYTES, BYTES[..., :1]]), {"photometric": "rgb", "extrasamples": [0], "metadata": None}, "4 bands"),
-        (BANDS[:2], {"photometric": "minisblack", "planarconfig": "separate"}, "2 bands"),
         (np.tile(BANDS, (2, 1, 1)), {}, "6 pages"),
         (BANDS, {"imagej": True, "metadata": {"axes": "ZYX"}}, "3 pages"),
         (np.full((8, 8), np.nan, np.float32), {}, "NaN"),
     ],
 )
-def test_other_bands_and_pages_are_refused_by_name(pixels, options, cause):
+def test_other_pages_and_missing_values_are_refused_by_name(pixels, options, cause):
     Path("images").mkdir()
     tifffile.imwrite("images/odd.tif", pixels, **options)
     with pytest.raises(MocoError, match=rf"odd\.tif .*{cause}"):

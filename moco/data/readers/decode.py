@@ -11,12 +11,13 @@ import numpy as np
 from PIL import Image
 
 from moco.config.schema import Augment
-from moco.data.readers import depth, stored
-from moco.data.views.augment import ASPECT, centre_window, draw_boxes
+from moco.data.readers import depth, extras, stored
+from moco.data.readers.sample import Sample
+from moco.data.views.augment import centre_window, draw_boxes, stretch
 
 SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
-    ".ppm", ".pgm", ".pbm", ".pnm",
+    ".ppm", ".pgm", ".pbm", ".pnm", *extras.SUFFIXES,
 )  # fmt: skip
 Spec = dict[str, Any]
 
@@ -36,10 +37,10 @@ def _eight_bit(image: Image.Image, channels: int) -> Image.Image:
 def decode(path: Image.Image, channels: int) -> Image.Image: ...
 @overload
 def decode(
-    path: str, channels: int, shortest: float | None = None, spec: Spec | None = None
+    path: Sample, channels: int, shortest: float | None = None, spec: Spec | None = None
 ) -> Image.Image | depth.Bands: ...
 def decode(
-    path: str | Image.Image, channels: int, shortest: float | None = None, spec: Spec | None = None
+    path: Sample | Image.Image, channels: int, shortest: float | None = None, spec: Spec | None = None
 ) -> Image.Image | depth.Bands:
     """The upright image. A JPEG is decoded at 1/2, 1/4 or 1/8 scale if its short side stays at least `shortest`."""
     if isinstance(path, Image.Image):  # a data set's item
@@ -48,7 +49,8 @@ def decode(
     with stored.opened(path, whole="range" in spec) as file:
         image = file.read(math.ceil(shortest or 0))
         if isinstance(image, np.ndarray):
-            return depth.scaled(path, image, spec["range"], channels)
+            return depth.scaled(str(path), image, spec.get("range"), channels)
+        depth.require_bands(str(path), file.bands, channels)
         return _eight_bit(image, channels)
 
 
@@ -60,10 +62,10 @@ def _filter(spec: Spec) -> Image.Resampling:
     return Image.Resampling[spec.get("interpolation", "bilinear").upper()]
 
 
-def random_crops(path: str, seeds: Sequence[np.ndarray], augment: Augment, spec: Spec) -> list[np.ndarray]:
+def random_crops(path: Sample, seeds: Sequence[np.ndarray], augment: Augment, spec: Spec) -> list[np.ndarray]:
     """A crop for each seed, from one decoding whose scale does not depend on the draws and enlarges no crop."""
     size = spec["size"]
-    image = decode(path, spec["channels"], size * math.sqrt(ASPECT / augment.crop), spec)
+    image = decode(path, spec["channels"], size * math.sqrt(stretch(augment) / augment.crop), spec)
     boxes = draw_boxes(np.array(seeds), image.size[1], image.size[0], augment, spec.get("crops") == "anywhere")
     crops = []
     for top, left, height, width, flip in boxes.astype(int):
@@ -72,7 +74,7 @@ def random_crops(path: str, seeds: Sequence[np.ndarray], augment: Augment, spec:
     return crops
 
 
-def centre_crop(path: str, spec: Spec) -> np.ndarray:
+def centre_crop(path: Sample, spec: Spec) -> np.ndarray:
     """The central square that covers the share `centre_crop` of the short side, or with `squash` of both."""
     size, share = spec["size"], spec["centre_crop"]
     image = decode(path, spec["channels"], 2 * size / share, spec)

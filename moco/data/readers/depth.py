@@ -1,4 +1,4 @@
-"""Images of more than 8 bits: their range becomes 0 to 255, in floats, so that no level is lost."""
+"""Images of more than 8 bits, or neither grey nor RGB: their range becomes 0 to 255, in floats that lose no level."""
 
 import logging
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from moco.data.notices import counted
 from moco.errors import MocoError
 
 log = logging.getLogger("moco")
@@ -46,11 +47,20 @@ def require_range(path: str, limits: Sequence[float] | None) -> Sequence[float]:
     return limits
 
 
+def require_bands(path: str, bands: int, channels: int) -> None:
+    """Only grey and RGB can be made from each other."""
+    if bands != channels and {bands, channels} != {1, 3}:
+        raise MocoError(
+            f"{path} has {counted(bands, 'band')}, and the encoder reads {channels}. Give it the same bands."
+        )
+
+
 def share_outside(bands: np.ndarray, limits: Sequence[float]) -> float:
     return float(((bands < limits[0]) | (bands > limits[1])).mean())
 
 
 def scaled(path: str, bands: np.ndarray, limits: Sequence[float] | None, channels: int) -> Bands:
+    require_bands(path, len(bands), channels)
     low, high = limits = require_range(path, limits)
     if (low, high) not in _warned and (share := share_outside(bands, limits)) > 0.01:
         _warned.add((low, high))

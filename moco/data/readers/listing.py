@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,30 +19,33 @@ from moco.errors import MocoError
 log = logging.getLogger("moco")
 
 
-def _walk(folder: Path) -> list[str]:
-    """Every file below `folder` that is not hidden, sorted. A linked folder is followed once."""
+def walk(folder: Path) -> Iterator[str]:
+    """Every file below `folder` that is not hidden. A linked folder is followed once."""
 
     def refuse(error: OSError) -> None:
         raise MocoError(f"Cannot list {error.filename}: {error.strerror}.")
 
-    found, visited = [], set()
+    visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=refuse):
         if os.path.realpath(parent) in visited:
             folders.clear()
             continue
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(name for name in folders if not is_hidden(name))
-        found += [os.path.join(parent, name) for name in names if not is_hidden(name)]
-    return sorted(found)
+        yield from (os.path.join(parent, name) for name in names if not is_hidden(name))
 
 
-def _endings(suffixes: tuple[str, ...], data: Data) -> tuple[str, ...]:
+def _walk(folder: Path) -> list[str]:
+    return sorted(walk(folder))
+
+
+def endings_of(suffixes: tuple[str, ...], data: Data) -> tuple[str, ...]:
     return tuple("." + suffix.lower().lstrip("*.") for suffix in data.suffixes) if data.suffixes else suffixes
 
 
 def find_files(folder: Path, suffixes: tuple[str, ...], data: Data) -> list[str]:
     """The files below `folder` with these endings, or those of `data.suffixes`. The others are counted and named."""
-    suffixes = _endings(suffixes, data)
+    suffixes = endings_of(suffixes, data)
     found: list[str] = []
     others: list[str] = []
     for path in _walk(folder):
@@ -152,7 +156,7 @@ def list_folder(data: Data, suffixes: tuple[str, ...], bare_classes: bool = Fals
     labels, declared = [index[name] for name in names if classes], [0] * len(paths)
     for split in (split for split in SPLITS[1:] if split in splits and classes):
         # The split that is not scored is listed too, since its content must stay out of training.
-        files = held_out if splits[split] == scored else _in_class_folders(splits[split], _endings(suffixes, data))
+        files = held_out if splits[split] == scored else _in_class_folders(splits[split], endings_of(suffixes, data))
         labels += [index[name] for name in held_names] if splits[split] == scored else [-1] * len(files)
         paths, declared = paths + files, declared + [SPLITS.index(split)] * len(files)
     return Listing(root, paths, np.array(declared), np.array(labels) if classes else None, shown, bool(splits))

@@ -1,4 +1,4 @@
-"""What an image file holds, with every band and level: Pillow's image if it has 8 bits, or else an array (C, H, W)."""
+"""What an image holds, with every band and level: Pillow's image for 8-bit grey or RGB, or else (C, H, W)."""
 
 import math
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import ExifTags, Image
 
+from moco.data.readers import extras
+from moco.data.readers.sample import Sample, band_axis, content_of
 from moco.errors import MocoError
 
 # Naming the formats keeps out EPS, which Pillow hands to an interpreter.
@@ -52,14 +54,41 @@ def _finite(bands: np.ndarray) -> np.ndarray:
     return bands
 
 
+def needs_floats(dtype: np.dtype | None, bands: int) -> bool:
+    return dtype not in (np.uint8, np.bool_) or bands not in (1, 3)
+
+
+class _Array:
+    def __init__(self, pixels: np.ndarray) -> None:
+        """(C, H, W)."""
+        if pixels.dtype.kind not in "biuf" or not pixels.size:
+            raise ValueError("its pixels are not real numbers")
+        self.pixels, self.bands, self.size = pixels, len(pixels), (pixels.shape[2], pixels.shape[1])
+        self.deep = needs_floats(pixels.dtype, self.bands)
+
+    def read(self, shortest: int | None = None) -> Image.Image | np.ndarray:
+        pixels = self.pixels * np.uint8(255) if self.pixels.dtype == np.bool_ else self.pixels
+        if self.deep:
+            return _finite(pixels)
+        return Image.fromarray(pixels[0] if self.bands == 1 else np.moveaxis(pixels, 0, 2))
+
+
+def _bands_first(pixels: np.ndarray) -> np.ndarray:
+    if pixels.ndim == 2:
+        return pixels[None]
+    if pixels.ndim != 3 or (axis := band_axis(pixels.shape)) is None:
+        raise ValueError(f"its shape {pixels.shape} does not tell which axis has the bands; save it as a TIFF")
+    return np.moveaxis(pixels, axis, 0)
+
+
 class Plain:
     """The first frame as Pillow reads it, which is how format-1 runs read every file."""
 
-    deep = False  # more than 8 bits
+    deep = False  # read as an array: it has more than 8 bits, or is neither grey nor RGB
 
     def __init__(self, file: BinaryIO) -> None:
         self.image = Image.open(file, formats=_FORMATS)
-        self.size = self.image.size
+        self.size, self.bands = self.image.size, 1 if self.image.mode[0] in "1LIF" else 3
 
     def read(self, shortest: int | None = None) -> Image.Image | np.ndarray:
         """Upright. A JPEG is decoded at 1/2, 1/4 or 1/8 scale if its short side stays at least `shortest`."""
@@ -118,12 +147,19 @@ class _Tiff:
             raise ValueError("it is cut short")
         pages = [page for page in every if not page.is_reduced and not page.is_mask] or every
         self.page = self.whole = page = pages[0]
+        self.axis: int | None = 2 if page.axes == "YXS" else 0  # of the bands
         count = max(len(pages), (tiff.imagej_metadata or {}).get("images", 1), page.imagedepth)
         if count > 1:
             self.whole = tiff.series[0]
-            if count != 3 or self.whole.axes not in ("CYX", "SYX", "QYX") or self.whole.shape[0] != 3:
-                raise ValueError(f"it has {count} pages; save one image of 1 or 3 bands in each file")
-        self.size, self.deep = (page.imagewidth, page.imagelength), page.dtype not in (np.uint8, np.bool_)
+            axes, shape = self.whole.axes, self.whole.shape
+            if axes == "QYX":  # tifffile's pages for a bare array
+                self.axis = 0 if count == 3 else band_axis(shape)
+            if axes not in ("CYX", "SYX", "QYX") or shape[0] != count or self.axis is None:
+                raise ValueError(f"it has {count} pages that are not marked as bands; save one image in each file")
+        height, width, bands = page.imagelength, page.imagewidth, count if count > 1 else page.samplesperpixel
+        if count > 1 and self.axis:
+            height, width, bands = self.whole.shape
+        self.size, self.deep = (width, height), page.dtype not in (np.uint8, np.bool_)
         if Image.MAX_IMAGE_PIXELS and page.imagewidth * page.imagelength > 2 * Image.MAX_IMAGE_PIXELS:
             raise ValueError(f"it has {page.imagewidth} × {page.imagelength} pixels; cut it into tiles")
         if any(len(page.dataoffsets) < math.prod(page.chunked) for page in pages):  # tifffile would fill in zeros
@@ -139,13 +175,14 @@ class _Tiff:
         self.for_pillow = transparent or not plain or page.bitspersample < 8
         self.white = 1 if page.dtype.kind == "f" else 2**page.bitspersample - 1
         self.opaque = not self.for_pillow and alpha and bool((self._bands[-1] == self.white).all())
-        if not self.for_pillow and page.samplesperpixel - self.opaque not in (1, 3):
-            raise ValueError(f"it has {page.samplesperpixel} bands; save 1 or 3 of them")
+        grey = page.photometric in (_GREY, _INVERTED_GREY)
+        self.bands = (1 if grey else 3) if self.for_pillow else bands - self.opaque
+        self.deep = self.deep or self.bands not in (1, 3)
 
     @cached_property
     def _bands(self) -> np.ndarray:
         bands = self.whole.asarray(maxworkers=1)
-        return np.moveaxis(bands, 2, 0) if self.whole.axes == "YXS" else bands.reshape(-1, *bands.shape[-2:])
+        return np.moveaxis(bands, 2, 0) if self.axis else bands.reshape(-1, *bands.shape[-2:])
 
     def read(self, shortest: int | None = None) -> Image.Image | np.ndarray:
         if self.for_pillow:
@@ -155,18 +192,30 @@ class _Tiff:
         bands = self._bands[:-1] if self.opaque else self._bands
         if self.page.photometric == _INVERTED_GREY:
             bands = self.white - bands.astype(np.float64)
-        bands = _upright(bands, self.page.tags.valueof("Orientation", 1))
-        if self.deep:
-            return _finite(bands)
-        return Image.fromarray(bands[0] if len(bands) == 1 else np.moveaxis(bands, 0, 2))
+        return _Array(_upright(bands, self.page.tags.valueof("Orientation", 1))).read()
+
+
+def _reader(file: BinaryIO, name: str, whole: bool) -> Plain | _Tiff | _Array:
+    start = file.read(132)
+    file.seek(0)
+    if not whole and not name.lower().endswith((*extras.SUFFIXES, ".npy")):
+        return Plain(file)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        return _Array(_bands_first(np.load(file, allow_pickle=False)))
+    if (pixels := extras.read(file, start, name)) is not None:  # first, since a DICOM file may begin like a TIFF
+        return _Array(pixels)
+    return _Tiff(file) if start[:4] in _TIFF else _Picture(file)
 
 
 @contextmanager
-def opened(path: str, whole: bool = True) -> Iterator[Plain | _Tiff]:
+def opened(path: Sample, whole: bool = True) -> Iterator[Plain | _Tiff | _Array]:
     """Its header, for a start. Without `whole`, later pages and bands are passed over."""
     try:
-        with open(path, "rb") as file:
-            yield Plain(file) if not whole else _Tiff(file) if file.peek(4)[:4] in _TIFF else _Picture(file)
+        if isinstance(content := content_of(path), np.ndarray):
+            yield _Array(content)
+        else:
+            with content:
+                yield _reader(content, str(path), whole)
     except (MocoError, ImportError, MemoryError):
         raise
     except Exception as error:  # a damaged file can fail in any way
@@ -177,6 +226,6 @@ def opened(path: str, whole: bool = True) -> Iterator[Plain | _Tiff]:
         ) from error
 
 
-def read(path: str, shortest: int | None = None) -> Image.Image | np.ndarray:
+def read(path: Sample, shortest: int | None = None) -> Image.Image | np.ndarray:
     with opened(path) as file:
         return file.read(shortest)

@@ -1,7 +1,8 @@
-"""A user's own image folder."""
+"""A user's own images: a folder of files, or a container."""
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import torch
 
 from moco.config.schema import Config
 from moco.data.census import SPLITS, Contents
+from moco.data.containers.finding import find_container
 from moco.data.content import numbered
 from moco.data.format_one import splits_by_content
 from moco.data.holdout import Samples, divide
 from moco.data.readers import decode
 from moco.data.readers.listing import list_folder
 from moco.data.source import Source, fingerprint
+from moco.data.sources.contained import open_container
 from moco.data.sources.hold import Moments, hold_images
 from moco.data.sources.images import ImageSource
 from moco.data.sources.lost import usable_files
@@ -26,6 +29,14 @@ def open_folder(
     config: Config, device: torch.device, like: dict[str, Any] | None = None, moments: Moments = IMAGENET
 ) -> Source:
     data, by_content = config.data, splits_by_content(like)
+    root = Path(data.root or "")
+    if container := find_container(root, config):
+        return open_container(container, config, device, like, moments)
+    if root.is_file():
+        raise MocoError(
+            f"data.root: {root} is not a folder, nor a .parquet, .tar, .npy, .npz, .csv, .tsv or .jsonl file. "
+            "If it is another archive, unpack it."
+        )
     files = usable_files(list_folder(data, decode.SUFFIXES), config, like)
     listing, contents = files.listing, Contents.single(files.keys, files.listing.paths)
     declared = np.where([path in files.skipped for path in listing.paths], -1, listing.declared)

@@ -19,10 +19,22 @@ _ATTEMPTS = 10
 _CPU_CHUNK = 1 << 19  # elements worked on at once, so that they stay in the cache
 
 
-def _first_fit(draws: np.ndarray, whole: int, height: int, width: int, least: float) -> tuple[np.ndarray, ...]:
+def _extents(augment: Augment) -> tuple[float, float]:
+    """The greatest height over width of a crop, and the greatest width over height."""
+    return (1 / min(augment.aspect), max(augment.aspect)) if augment.aspect else (ASPECT, ASPECT)
+
+
+def stretch(augment: Augment) -> float:
+    """A crop's short side is at least the image's times sqrt(`augment.crop` / this)."""
+    return max(_extents(augment)) / min(1, *_extents(augment))
+
+
+def _first_fit(draws: np.ndarray, whole: int, height: int, width: int, augment: Augment) -> tuple[np.ndarray, ...]:
     """Whether any attempt at a share of the area `whole` fits the image, and the height and width of the first."""
-    area = whole * (least + (1 - least) * draws[:, :_ATTEMPTS])
-    ratio = ASPECT ** (2 * draws[:, _ATTEMPTS:-3] - 1)
+    area = whole * (augment.crop + (1 - augment.crop) * draws[:, :_ATTEMPTS])
+    tallest, widest = _extents(augment)
+    middle = math.sqrt(widest / tallest)
+    ratio = middle * (widest / middle) ** (2 * draws[:, _ATTEMPTS:-3] - 1)
     heights, widths = np.round(np.sqrt(area / ratio)), np.round(np.sqrt(area * ratio))
     fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
     first = np.arange(len(draws)), fits.argmax(1)
@@ -36,12 +48,13 @@ def draw_boxes(seeds: np.ndarray, height: int, width: int, augment: Augment, any
     share of the largest box instead, at any place.
     """
     draws = uniform(seeds, 2 * _ATTEMPTS + 3)
-    found, tall, wide = _first_fit(draws, height * width, height, width, augment.crop)
-    largest = min(height, round(width * ASPECT)), min(width, round(height * ASPECT))
+    found, tall, wide = _first_fit(draws, height * width, height, width, augment)
+    tallest, widest = _extents(augment)
+    largest = min(height, max(1, round(width * tallest))), min(width, max(1, round(height * widest)))
     tall, wide = np.where(found, tall, largest[0]), np.where(found, wide, largest[1])
     if anywhere and largest != (height, width) and not found.all():
         again = uniform(hashed(seeds, 2), draws.shape[1])
-        fits, *smaller = _first_fit(again, math.prod(largest), height, width, augment.crop)
+        fits, *smaller = _first_fit(again, math.prod(largest), height, width, augment)
         tall, wide = np.where(fits & ~found, smaller, [tall, wide])
     top = np.where(found | anywhere, np.floor(draws[:, -3] * (height - tall + 1)), (height - tall) // 2)
     left = np.where(found | anywhere, np.floor(draws[:, -2] * (width - wide + 1)), (width - wide) // 2)
@@ -53,6 +66,26 @@ def centre_window(height: int, width: int, spec: dict[str, Any]) -> tuple[list[i
     short = math.floor(spec["size"] / spec["centre_crop"])
     shape = [short if spec["squash"] else short * side // min(height, width) for side in (height, width)]
     return shape, [round((side - spec["size"]) / 2) for side in shape]
+
+
+def needing_rgb(augment: Augment) -> str:
+    """The settings in use that other bands go without."""
+    used = {
+        "saturation": augment.jitter * augment.saturation,
+        "hue": augment.jitter * augment.hue,
+        "grey": augment.grey,
+    }
+    return ", ".join(f"augment.{name}" for name in used if used[name] and augment.views == "standard")
+
+
+def draw_turns(seeds: np.ndarray, augment: Augment) -> Steps:
+    """A quarter turn anticlockwise is a transposition and a flip down; three are one and a flip across."""
+    if not (augment.flip_vertical or augment.turn):
+        return []
+    draws = uniform(hashed(seeds, 3), 3)
+    quarters = np.floor(4 * draws[:, 1]) * (draws[:, 0] < augment.turn)
+    down = np.isin(quarters, (1, 2)) ^ (draws[:, 2] < augment.flip_vertical)
+    return [(ops.orient, np.stack([quarters % 2, down, quarters >= 2], 1))]
 
 
 def draw_colours(seeds: np.ndarray, augment: Augment, view: int, channels: int, size: int) -> Steps:
@@ -104,13 +137,16 @@ class Augmenter:
         self.spec = spec
         mean, std = (torch.tensor(spec[name], device=device)[:, None, None] for name in ("mean", "std"))
         self._scale, self._offset = 1 / std, -mean / std
-        one = [draw_colours(hashed(0), augment, view, self.channels, self.size) for view in (0, 1)]
+        one = [self._steps(hashed(0), view) for view in (0, 1)]
         self._operations = [[operation for operation, _ in steps] for steps in one]
         self._widths = [[values.size for _, values in steps] for steps in one]
 
+    def _steps(self, seeds: np.ndarray, view: int) -> Steps:
+        return draw_turns(seeds, self.augment) + draw_colours(seeds, self.augment, view, self.channels, self.size)
+
     def draw(self, seeds: np.ndarray, view: int, shape: Sequence[int] | None = None) -> np.ndarray:
         """A row of parameters for each seed. With the images' (height, width), it ends in a crop's."""
-        columns = [values for _, values in draw_colours(seeds, self.augment, view, self.channels, self.size)]
+        columns = [values for _, values in self._steps(seeds, view)]
         anywhere = self.spec.get("crops") == "anywhere"
         boxes = draw_boxes(seeds, shape[0], shape[1], self.augment, anywhere) if shape else np.empty((len(seeds), 0))
         return np.column_stack([*columns, boxes]).astype(np.float32)

@@ -34,8 +34,17 @@ def resized_crop(images: Tensor, boxes: Tensor, size: int) -> Tensor:
     return rows[:, None] @ narrowed.view(count, channels, height, size)
 
 
+def orient(images: Tensor, chosen: Tensor) -> Tensor:
+    """Flips and quarter turns of squares. `chosen` (N, 3, 1, 1): transpose, then flip down, then flip across."""
+    transposed, down, across = (chosen > 0).split(1, 1)
+    images = torch.where(transposed, images.mT, images)
+    images = torch.where(down, images.flip(2), images)
+    return torch.where(across, images.flip(3), images)
+
+
 def luminance(images: Tensor) -> Tensor:
-    if images.shape[1] == 1:
+    """Bands that are not RGB are each their own grey."""
+    if images.shape[1] != 3:
         return images
     red, green, blue = images.split(1, 1)
     return (red * 0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
@@ -48,7 +57,7 @@ def blend(images: Tensor, weights: Tensor) -> Tensor:
     """
     grey = luminance(images)
     own, greyed, flat = weights.split(1, 1)
-    rest = torch.addcmul(flat * grey.mean((1, 2, 3), keepdim=True), grey, greyed)
+    rest = torch.addcmul(flat * grey.mean((2, 3), keepdim=True), grey, greyed)
     return torch.addcmul(rest, images, own).clamp_(0, 1)
 
 
