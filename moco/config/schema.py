@@ -124,7 +124,7 @@ class Augment(Section):
     """What makes the views of an image. Any other than `standard` replaces the settings below."""
     crop: Annotated[float, Field(gt=0, le=1)] = 0.6
     """Smallest share of the area that a random resized crop keeps."""
-    aspect: Annotated[list[Annotated[float, Field(ge=0.05, le=20)]], Field(min_length=2, max_length=2)] | None = None
+    aspect: list[Annotated[float, Field(ge=0.05, le=20)]] | None = Field(default=None, min_length=2, max_length=2)
     """Least and greatest width over height of a crop, such as `0.5,2`. Unset: 3/4 to 4/3."""
     flip: Share = 0.0
     """Chance of a horizontal flip."""

@@ -11,6 +11,7 @@ from moco.config.schema import Augment
 from moco.data.draws import hashed, uniform
 from moco.data.views import ops
 from moco.data.views.augment import Augmenter, draw_boxes, draw_colours
+from tests.helpers import config
 
 SEEDS = hashed(np.arange(24))
 EVERYTHING = Augment(crop=0.2, flip=0.5, jitter=0.8, saturation=0.4, hue=0.1, grey=0.2, blur=0.5, solarise=0.5)
@@ -138,7 +139,8 @@ def test_quarter_turns_and_vertical_flips_are_torchs_and_equally_likely():
 
 @pytest.mark.parametrize("aspect", [[1, 1], [0.25, 4], [2, 3]])
 def test_crops_take_the_range_of_aspect_ratios(aspect):
-    boxes = draw_boxes(hashed(np.arange(2000)), 600, 600, Augment(crop=0.05, aspect=aspect), anywhere=True)
+    augment = config("augment.crop=0.05 augment.aspect={},{}".format(*aspect)).augment
+    boxes = draw_boxes(hashed(np.arange(2000)), 600, 600, augment, anywhere=True)
     ratios = boxes[:, 3] / boxes[:, 2]
     np.testing.assert_allclose([ratios.min(), ratios.max()], aspect, rtol=0.03)
     assert (boxes[:, :2] >= 0).all() and (boxes[:, :2] + boxes[:, 2:4] <= 600).all()

@@ -56,6 +56,15 @@ def test_each_band_is_standardised_on_the_training_images_in_both_stores():
     torch.testing.assert_close(*(one.views(ids, {0: hashed(ids)}) for one in (resident, streamed)), atol=1e-2, rtol=0)
 
 
+def test_published_rgb_weights_leave_other_bands_their_own_moments(caplog):
+    layer = scenes("every")
+    assert (
+        source(f"{layer} model.backbone=resnet18 model.pretrained=true").inputs[0]["mean"]
+        == source(layer).inputs[0]["mean"]
+    )
+    assert "The weights are for RGB" in caplog.text
+
+
 def test_contrast_keeps_the_mean_of_each_band():
     images = torch.rand(2, 5, 8, 8) * torch.linspace(0.1, 1, 5)[:, None, None]
     halved = ops.blend(images, torch.tensor([0.5, 0, 0.5]).expand(2, 3)[..., None, None])

@@ -22,7 +22,7 @@ def _state(path: Path, copy: Path) -> bytes:
 
 
 def _saved(index: Path, state: bytes) -> pa.Table | None:
-    with suppress(OSError, pa.ArrowException), pa.OSFile(str(index)) as file:
+    with suppress(OSError, pa.ArrowException), pa.memory_map(str(index)) as file:
         reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
         return reader.read_all() if reader.schema.metadata[b"state"] == state else None
     return None
