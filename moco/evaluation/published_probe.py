@@ -19,7 +19,10 @@ from moco.system.device import upload
 AUGMENT = {
     "augment.views": "standard",
     "augment.crop": 0.08,
+    "augment.aspect": None,
     "augment.flip": 0.5,
+    "augment.flip_vertical": 0,
+    "augment.turn": 0,
     "augment.jitter": 0,
     "augment.grey": 0,
     "augment.blur": 0,

@@ -23,6 +23,12 @@ _SHOWN = {
     "samples_per_second": " {:,.0f} samples/s",
 }
 _SECONDS_BETWEEN_LINES = 10
+_LONG_WAIT, _WAITING_ROWS = 0.25, 5  # a share of the time, in this many rows running
+_WAIT_ADVICE = (
+    "Steps wait for data %.0f%% of the time. Where images are streamed, give the run more cores (data.workers), keep "
+    "them on a local disk, or save them as smaller JPEGs. Square images of one size can stay on the device "
+    "(data.stream=false)."
+)
 
 
 def describe_scores(scores: Row) -> str:
@@ -33,7 +39,7 @@ class Display:
     def __init__(self, first_step: int, steps: int) -> None:
         self.first_step, self.steps = first_step, steps
         self._began = self._last_line = time.monotonic()
-        self._collapse = Watch()
+        self._collapse, self._waiting = Watch(), 0
         console = Console()
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "elapsed", TimeRemainingColumn(), "left")
         self._bar = Progress(*columns, console=console, speed_estimate_period=300)
@@ -52,6 +58,10 @@ class Display:
             left = (now - self._began) * (self.steps - step) / (step - self.first_step)
             log.info("step %d/%d  %s  %s left", step, self.steps, line, timedelta(seconds=round(left)))
             self._last_line = now
+        if "data_wait" in row and self._waiting < _WAITING_ROWS:  # said once
+            self._waiting = self._waiting + 1 if row["data_wait"] > _LONG_WAIT else 0
+            if self._waiting == _WAITING_ROWS:
+                log.warning(_WAIT_ADVICE, 100 * row["data_wait"])
         if self._collapse.alarms(row):
             log.warning("%s at step %d: their spread is %.4f. %s", ALARM, step, row["spread"], ADVICE)
 

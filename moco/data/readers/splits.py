@@ -28,7 +28,8 @@ def _entries(folder: Path) -> list[Path]:
 def table_files(root: Path) -> list[Path]:
     if root.is_file():
         return [root]
-    return [p for p in _entries(root) if p.suffix.lower() in SUFFIXES and not p.name.lower().startswith("labels")]
+    files = [p for p in _entries(root) if not p.name.lower().startswith("labels")]
+    return [p for p in files if p.suffix.lower() in SUFFIXES] or [p for p in files if p.suffix.lower() == ".parquet"]
 
 
 def name_the_unread(root: Path, read: Sequence[Path], used: Callable[[Path], bool] | None = None) -> None:

@@ -16,6 +16,7 @@ from moco.config.schema import Columns
 from moco.data.notices import counted, some
 from moco.data.readers.delimited import OPENING, Delimited, Row, error_at, filled, read_text
 from moco.data.readers.numbers import is_number
+from moco.data.readers.parquet import read_parquet
 from moco.data.readers.records import Record, Table, table_of
 from moco.errors import MocoError
 
@@ -170,6 +171,8 @@ def read_table(
 ) -> Table:
     """`headless` is the guess at a file with neither a header nor `columns.order`: two texts and a number."""
     names = {role: getattr(columns, role) for role in (*optional, *required)}  # the later wins a name
+    if path.suffix.lower() == ".parquet":
+        return read_parquet(path, names, required)
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         return _delimited(path, names, required, columns.order, headless)
     unread: dict[str, None] = {}
