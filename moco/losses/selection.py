@@ -24,7 +24,7 @@ class Tags:
 
     @staticmethod
     def of(features: Tensor, ids: Tensor | None = None, labels: Tensor | None = None) -> "Tags":
-        unknown = torch.full((len(features),), -1, device=features.device)
+        unknown = torch.full((1,), -1, device=features.device).expand(len(features))
         return Tags(unknown if ids is None else ids, unknown if labels is None else labels)
 
     def unknown(self) -> "Tags":
