@@ -20,3 +20,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """' Did you mean …?' for the nearest known word, or nothing."""
     near = get_close_matches(word, list(known), n=1)
     return f" Did you mean {near[0]}?" if near else ""
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

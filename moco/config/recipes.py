@@ -63,7 +63,8 @@ def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
         settings["out"] = str(path.parent)  # a run's own settings continue it, wherever it has been moved
     settings |= changes
     config = validate(settings)
-    if idle := [key for key in changes if key not in settings_of(config)]:
+    kept = settings_of(config)
+    if idle := [key for key in changes if key not in kept]:
         raise MocoError(
             f"{idle[0]} would be ignored, since this run does not use the part {idle[0].partition('.')[0]}."
         )

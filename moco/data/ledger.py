@@ -16,13 +16,12 @@ from moco.data.census import Inventory
 from moco.data.content import among
 from moco.data.draws import hashed
 from moco.data.format_one import STAMP, as_trained
-from moco.data.source import Source
+from moco.data.source import Source, Spec
 from moco.errors import MocoError
 from moco.system.files import atomic
 
 LEDGER = "trained_on.npz"
 _UNREADABLE = "unreadable.txt"
-Spec = dict[str, Any]
 
 
 @dataclass(frozen=True)

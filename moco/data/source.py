@@ -13,6 +13,7 @@ from torch import Tensor
 from moco.data.census import Census
 
 PADDING, WORD, HEAD, TAIL = range(4)  # the roles of tokens
+Spec = dict[str, Any]  # a source's description of one kind of input; JSON
 Seeds = Mapping[int, np.ndarray]  # for each wanted view, one seed a sample
 Draws = dict[str, Any]  # arrays with a row for each sample: NumPy's on the host, tensors in the step
 

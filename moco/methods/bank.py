@@ -1,21 +1,19 @@
 """A memory bank: one stored feature for each sample, written by the query encoder. There is no key encoder."""
 
-from typing import Any
-
-from moco.data.plan import Plan
 from moco.distributed.collectives import gather
-from moco.losses.tally import Metrics
 from moco.methods.batch import Batch
 from moco.methods.contrast import Contrast
-from moco.methods.method import Cover, Loss, Method, Outcome
+from moco.methods.method import Cover, Loss, Outcome
+from moco.methods.negatives import StoreMethod
 from moco.methods.store import Store
 from moco.models.encoder import Encoder
 
 
-class Bank(Method):
+class Bank(StoreMethod):
     """Without labels, a query's positive is its sample's own stored row."""
 
     views = (0,)
+    store: Store
 
     def __init__(self, encoder: Encoder, contrast: Contrast, loss: Loss, store: Store, labelled: bool) -> None:
         super().__init__(encoder, contrast)
@@ -33,15 +31,3 @@ class Bank(Method):
 
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
         self.store.add(batch, {0: gather(outcome.stored)})
-
-    def plan(self, plan: Plan) -> dict[str, Any]:
-        return self.store.plan(plan)
-
-    def note(self, plan: Plan) -> Metrics:
-        return self.store.note(plan)
-
-    def measures(self, step: int) -> bool:
-        return self.store.measures(step)
-
-    def obstacle(self) -> str | None:
-        return super().obstacle() or self.store.obstacle()

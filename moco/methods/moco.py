@@ -1,19 +1,15 @@
 """Momentum contrast: queries against their keys and a queue of earlier keys."""
 
-from typing import Any
-
-from moco.data.plan import Plan
 from moco.errors import MocoError
-from moco.losses.tally import Metrics
 from moco.methods.batch import Batch
 from moco.methods.contrast import Contrast
 from moco.methods.keys import KeyEncoder
-from moco.methods.method import Loss, Method, Outcome
-from moco.methods.negatives import Negatives
+from moco.methods.method import Loss, Outcome
+from moco.methods.negatives import Negatives, StoreMethod
 from moco.models.encoder import Encoder
 
 
-class MoCo(Method):
+class MoCo(StoreMethod):
     """The loss, the key encoder and the negatives are independent.
 
     `loss` is InfoNCE, SupCon or CPL. `store` is a queue, or the batch's own keys. With `symmetric` the views swap too,
@@ -50,15 +46,3 @@ class MoCo(Method):
             raise MocoError("A subclass of MoCo must pass the `stored` of MoCo's Outcome on: it holds the keys.")
         self.key_encoder.follow()
         self.store.add(batch, outcome.stored)
-
-    def plan(self, plan: Plan) -> dict[str, Any]:
-        return self.store.plan(plan)
-
-    def note(self, plan: Plan) -> Metrics:
-        return self.store.note(plan)
-
-    def measures(self, step: int) -> bool:
-        return self.store.measures(step)
-
-    def obstacle(self) -> str | None:
-        return super().obstacle() or self.store.obstacle()

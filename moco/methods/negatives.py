@@ -10,6 +10,7 @@ from moco.losses.tally import Metrics
 from moco.methods.batch import Batch
 from moco.methods.contrast import Contrast
 from moco.methods.keys import Riders
+from moco.methods.method import Method
 
 
 class Negatives(nn.Module):
@@ -44,3 +45,21 @@ class Negatives(nn.Module):
 
     def obstacle(self) -> str | None:
         return None
+
+
+class StoreMethod(Method):
+    """A method whose work on the host is all its `store`'s."""
+
+    store: Negatives
+
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        return self.store.plan(plan)
+
+    def note(self, plan: Plan) -> Metrics:
+        return self.store.note(plan)
+
+    def measures(self, step: int) -> bool:
+        return self.store.measures(step)
+
+    def obstacle(self) -> str | None:
+        return super().obstacle() or self.store.obstacle()

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from moco.config.registry import Part, find, parts
+from moco.data.source import Spec
 from moco.errors import MocoError
 from moco.models.timm_models import timm_model
 from moco.system.seeding import repeated, seeded
-
-Spec = dict[str, Any]  # a source's description of one kind of input; JSON
 
 
 class Pool(nn.Module):

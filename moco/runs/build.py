@@ -15,6 +15,7 @@ from moco.config.schema import Config
 from moco.data.ledger import require_same_data, require_unseen
 from moco.data.order import Order
 from moco.data.plan import Planner
+from moco.data.source import Spec
 from moco.data.tasks import plan_tasks
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job
@@ -24,7 +25,7 @@ from moco.evaluation.evaluator import Evaluator
 from moco.methods.bank import Bank
 from moco.methods.method import Method
 from moco.methods.two_views import TwoViews
-from moco.models.backbones import Spec, feature_width
+from moco.models.backbones import feature_width
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
 from moco.runs.opening import build_source
 from moco.runs.parts import Parts

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from moco.config import plugins, registry
 from moco.config.parse import as_saved, from_saved
+from moco.data.source import Spec
 from moco.errors import MocoError
-from moco.models.backbones import Spec, blank_input, create_backbone
+from moco.models.backbones import blank_input, create_backbone
 from moco.runs.start import backbone_name
 from moco.runs.trained import load_trained
 from moco.runs.weights import description_in, load_exactly, read_export, stock_model

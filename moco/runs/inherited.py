@@ -11,8 +11,8 @@ import numpy as np
 
 from moco.config.registry import find
 from moco.config.schema import Config
+from moco.data.source import Spec
 from moco.errors import MocoError
-from moco.models.backbones import Spec
 from moco.models.sentence_layout import Layout, read_layout
 from moco.models.timm_models import published_settings
 from moco.runs.weights import read_weights

@@ -12,13 +12,13 @@ from PIL import Image
 from moco.config.schema import Config
 from moco.data.draws import hashed
 from moco.data.ledger import open_source
-from moco.data.source import Source
+from moco.data.source import Source, Spec
 from moco.data.sources.datasets import open_datasets
 from moco.data.sources.images import ImageSource
 from moco.data.sources.transformed import Transformed
 from moco.data.views.transforms import Transform
 from moco.errors import MocoError
-from moco.models.backbones import Spec, blank_input
+from moco.models.backbones import blank_input
 from moco.runs.inherited import with_pooling, with_preprocessing
 from moco.system.seeding import not_repeating, seeded
 

@@ -3,18 +3,15 @@
 import logging
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from moco.config.schema import Config
 from moco.data.plan import Planner
 from moco.errors import MocoError
-from moco.losses.candidates import Candidates
 from moco.losses.selection import Selection
-from moco.losses.stored import chosen
+from moco.losses.stored import ForEachQuery
 from moco.memory.bucket import FeatureBucket
 from moco.methods.contrast import Contrast
 from moco.methods.descriptions import Described
@@ -26,40 +23,8 @@ from moco.methods.replay import Replay
 from moco.methods.store import Store
 from moco.models.encoder import Encoder
 from moco.system.device import upload
-from moco.system.seeding import repeated, seeded
 
 log = logging.getLogger("moco")
-
-
-class _ForEachQuery:
-    """A loss that gives one value a query, and leaves the choice of negatives to `Candidates.allowed`."""
-
-    def __init__(self, loss: Loss, name: str, check: bool) -> None:
-        self.loss, self.name, self.check = loss, name, check
-
-    def _try(self, queries: Tensor, keys: Any, candidates: Candidates) -> None:
-        expected = repeated(self.name, lambda: self.loss(queries, keys, candidates), queries.device)
-        # Rows that are not yet filled hold nothing, so it must not matter what stands there.
-        empty = candidates.rows[:, None] >= (
-            len(candidates.features) if candidates.filled is None else candidates.filled
-        )
-        with seeded(0, queries.device):
-            found = self.loss(
-                queries, keys, replace(candidates, features=torch.where(empty, queries[0], candidates.features))
-            )
-        if not torch.allclose(found, expected, atol=1e-4, equal_nan=True):
-            raise MocoError(f"{self.name} reads rows of the queue that hold no key yet. Mask by `candidates.allowed`.")
-
-    def __call__(self, queries: Tensor, keys: Any, candidates: Candidates) -> Tensor:
-        candidates = chosen(queries, keys, candidates)
-        losses = self.loss(queries, keys, candidates)
-        if not isinstance(losses, Tensor) or losses.shape != (len(queries),):
-            found = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
-            raise MocoError(f"{self.name} must give one loss for each query, ({len(queries)},); it gave {found}.")
-        if self.check:
-            self.check = False
-            self._try(queries.detach(), keys, candidates)
-        return losses.mean()
 
 
 class Parts:
@@ -98,7 +63,7 @@ class Parts:
         part = self._config.loss_part
         assert part
         loss = partial(part.load(), **self._config.arguments(part, self, given=3))
-        return loss if part.traits.whole else _ForEachQuery(loss, str(part), check=not part.traits.capturable)
+        return loss if part.traits.whole else ForEachQuery(loss, str(part), check=not part.traits.capturable)
 
     @cached_property
     def key_encoder(self) -> KeyEncoder:

@@ -7,8 +7,9 @@ from torch import nn
 
 from moco.config.registry import find
 from moco.config.schema import Config, Model
+from moco.data.source import Spec
 from moco.errors import MocoError
-from moco.models.backbones import Spec, check_foreign, create_backbone
+from moco.models.backbones import check_foreign, create_backbone
 from moco.models.sentence_layout import read_layout
 from moco.models.timm_models import published_settings
 from moco.runs import checkpoint

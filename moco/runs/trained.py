@@ -11,9 +11,9 @@ from moco.config import recipes
 from moco.config.parse import Settings, from_saved, settings_of, validate
 from moco.config.registry import parts, require
 from moco.config.schema import Config
+from moco.data.source import Spec
 from moco.data.sources.stores import for_photographs, image_spec
 from moco.errors import MocoError
-from moco.models.backbones import Spec
 from moco.models.encoder import Encoder
 from moco.runs import checkpoint
 from moco.runs.build import build_encoder, with_precision

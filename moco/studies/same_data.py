@@ -1,15 +1,16 @@
 """Trials with the same data settings must have read the same data."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from moco.config.identity import experiment
 from moco.config.schema import Config
+from moco.data.notices import some
 from moco.errors import MocoError
 from moco.runs.folder import Row
 
 FINGERPRINT = "data_fingerprint"
-_NAMED = 3
+NAMED = 3  # trials in one message
 
 
 def data_settings(config: Config) -> str:
@@ -27,11 +28,6 @@ def data_name(config: Config) -> str:
     return config.data.root or config.data.name
 
 
-def some(names: Sequence[str]) -> str:
-    """The first few, and a count of the rest."""
-    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
-
-
 def require_same_data(trials: Iterable[tuple[str, Config, Row]]) -> None:
     """Each trial is its name, settings and summary. A summary from format 1 has no fingerprint to compare."""
     seen: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -42,7 +38,7 @@ def require_same_data(trials: Iterable[tuple[str, Config, Row]]) -> None:
             seen[settings][summary[FINGERPRINT]].append(name)
     for settings, versions in seen.items():
         if len(versions) > 1:
-            sides = "".join(f"  data {fingerprint}: {some(names)}\n" for fingerprint, names in versions.items())
+            sides = "".join(f"  data {fingerprint}: {some(names, NAMED)}\n" for fingerprint, names in versions.items())
             raise MocoError(
                 f"The data in {data_name(configs[settings])} changed between these trials, so they cannot be compared:"
                 f"\n{sides}Remove the folders of those on the wrong data, and run the sweep again."

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from moco.errors import first_line
+
 log = logging.getLogger("moco")
 Trial = Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]]  # a kernel's results, and the formula's
 TOLERANCE = 0.02  # of each result's norm: far above half precision's rounding, far below any mistake
@@ -30,7 +32,3 @@ def trusted(name: str, trial: Trial, device: torch.device, *variant: Hashable) -
         log.warning("The %s kernel is not used, so training is slower: %s", name, first_line(error))
         return False
     return True
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moco.errors import MocoError
+from moco.errors import MocoError, first_line
 
 log = logging.getLogger("moco")
 
@@ -16,8 +16,7 @@ def loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a model's files can be damaged in any way
-        cause = str(error).strip().partition("\n")[0]
-        raise MocoError(f"The text model {name} could not be loaded: {cause}") from error
+        raise MocoError(f"The text model {name} could not be loaded: {first_line(error)}") from error
 
 
 def from_pretrained(loader: str, name: str, **options: Any) -> Any:

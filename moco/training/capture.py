@@ -15,8 +15,7 @@ import torch
 
 from moco.data.inputs import Inputs, describe
 from moco.distributed.job import Job
-from moco.errors import MocoError
-from moco.system.kernels import first_line
+from moco.errors import MocoError, first_line
 from moco.training.graphs import CudaGraphs
 from moco.training.states import disagreement, on_host
 

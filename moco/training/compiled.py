@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moco.system.kernels import first_line
+from moco.errors import first_line
 from moco.system.private import backward_compiled_at_once
 
 log = logging.getLogger("moco")

@@ -5,7 +5,7 @@ A description without `range`, `crops` or `interpolation` is a format-1 run's, a
 
 import math
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 from PIL import Image
@@ -13,13 +13,13 @@ from PIL import Image
 from moco.config.schema import Augment
 from moco.data.readers import depth, extras, stored
 from moco.data.readers.sample import Sample
+from moco.data.source import Spec
 from moco.data.views.augment import centre_window, draw_boxes, stretch
 
 SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
     ".ppm", ".pgm", ".pbm", ".pnm", *extras.SUFFIXES,
 )  # fmt: skip
-Spec = dict[str, Any]
 
 
 def _eight_bit(image: Image.Image, channels: int) -> Image.Image:

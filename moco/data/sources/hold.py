@@ -12,10 +12,10 @@ from moco.config.schema import Config, Data
 from moco.data.draws import subset
 from moco.data.notices import counted
 from moco.data.readers import decode, stored
-from moco.data.readers.decode import Spec
 from moco.data.readers.sample import Sample
 from moco.data.readers.stand_ins import StandIns
 from moco.data.readers.survey import Survey, each_file
+from moco.data.source import Spec
 from moco.data.sources.stores import IMAGENET, SMALL, Images, Resident, Streamed, for_photographs, image_spec
 from moco.data.views.augment import Augmenter, needing_rgb
 from moco.errors import MocoError

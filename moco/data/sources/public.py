@@ -16,8 +16,7 @@ from moco.data.content import keys_of, numbered
 from moco.data.draws import hashed
 from moco.data.format_one import splits_by_content
 from moco.data.holdout import Samples, divide
-from moco.data.readers.decode import Spec
-from moco.data.source import Source, fingerprint
+from moco.data.source import Source, Spec, fingerprint
 from moco.data.sources.folder import open_folder
 from moco.data.sources.hold import Moments
 from moco.data.sources.images import ImageSource

@@ -16,8 +16,8 @@ from moco.data.format_one import splits_by_content
 from moco.data.holdout import Samples, divide
 from moco.data.readers.listing import Listing, list_folder
 from moco.data.readers.recordings import SUFFIXES
-from moco.data.source import Classification, Seeds, Source, fingerprint
-from moco.data.sources.windows import Spec, Windows, read_alike
+from moco.data.source import Classification, Seeds, Source, Spec, fingerprint
+from moco.data.sources.windows import Windows, read_alike
 from moco.errors import MocoError
 from moco.system.device import upload
 

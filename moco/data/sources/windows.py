@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +12,11 @@ from moco.config.schema import Data
 from moco.data.notices import counted, some
 from moco.data.readers.channels import refuse_doubtful
 from moco.data.readers.recordings import in_order, read_recording
-from moco.data.source import Items
+from moco.data.source import Items, Spec
 from moco.errors import MocoError
 from moco.system.device import upload
 
 log = logging.getLogger("moco")
-Spec = dict[str, Any]
 
 
 def read_alike(

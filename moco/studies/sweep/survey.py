@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moco.config.parse import amend
 from moco.config.schema import Config
+from moco.data.notices import some
 from moco.errors import MocoError
 from moco.runs.folder import RunFolder
 from moco.studies.naming import SPLIT
-from moco.studies.same_data import FINGERPRINT, data_name, data_settings, some
+from moco.studies.same_data import FINGERPRINT, NAMED, data_name, data_settings
 
 if TYPE_CHECKING:
     from moco.data.census import Inventory
@@ -88,7 +89,8 @@ class Survey:
         stale = [(config, folder, change) for config, folder in trials if (change := self.change(config, folder))]
         if stale:
             config, _, change = stale[0]
+            names = some([folder.path.name for _, folder, _ in stale], NAMED)
             raise MocoError(
-                f"The data in {data_name(config)} is not what {some([folder.path.name for _, folder, _ in stale])} "
+                f"The data in {data_name(config)} is not what {names} "
                 f"trained on: {change}.\nRestore it, or choose another `out`."
             )
