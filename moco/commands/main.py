@@ -26,7 +26,8 @@ def _plugin_option() -> argparse.ArgumentParser:
 def _parser() -> argparse.ArgumentParser:
     style = {"parents": [_plugin_option()], "allow_abbrev": False, "formatter_class": argparse.RawTextHelpFormatter}
     parser = argparse.ArgumentParser("moco", description="Momentum contrast.", epilog=listing(), **style)  # type: ignore[arg-type]
-    parser.add_argument("--version", action="version", version=f"moco {metadata.version('moco')}")
+    version = next((found.version for found in metadata.distributions(name="moco")), "from a checkout")
+    parser.add_argument("--version", action="version", version=f"moco {version}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, module in COMMANDS.items():
         summary, epilog = str(module.__doc__).partition("\n")[0], listing() if module in (train, sweep) else None
