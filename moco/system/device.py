@@ -4,6 +4,7 @@ import ctypes
 import platform
 import resource
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Device types that take the code written for GPUs: few, large operations, and no value read back. That code is right
 # on a CPU too, only slower, so tests and benchmarks add "cpu".
 GPU_PATH = {"cuda"}
+recording = threading.Lock()  # held while a step is rehearsed or recorded, and by other threads while they use the GPU
 
 
 def on_gpu_path(device: torch.device) -> bool:

@@ -1,10 +1,26 @@
 """The calls to CUDA that capturing needs. `Capture` decides when to make them."""
 
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+
+from moco.system.device import recording
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an earlier graph, as the garbage collector may at any time, would break a recording."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class CudaGraphs:
@@ -23,7 +39,7 @@ class CudaGraphs:
 
     def rehearse(self, step: Callable[[], Any]) -> tuple[Any, str | None]:
         """Run the step, and say where it waited for the GPU. That would break a recording midway, which is messy."""
-        with warnings.catch_warnings(record=True) as caught:
+        with recording, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             before = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("warn")
@@ -37,15 +53,18 @@ class CudaGraphs:
     def record(self, step: Callable[[], Any]) -> Callable[[], Any]:
         """A function that replays the step and returns its result, always in the same tensors."""
         graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize(self.device)
-        torch.cuda.empty_cache()  # a graph's pool cannot take what eager steps have left cached
-        with torch.cuda.stream(self.stream):
+        with recording, _no_collection(), torch.cuda.stream(self.stream):
+            torch.cuda.synchronize(self.device)
+            torch.cuda.empty_cache()  # a graph's pool cannot take what eager steps have left cached
             # Other threads go on meanwhile: those that read data, and NCCL's watchdog.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = step()
-            finally:
-                graph.capture_end()
+            except BaseException:
+                with suppress(RuntimeError):  # which would only say that there was an earlier error
+                    graph.capture_end()
+                raise
+            graph.capture_end()
 
         def replay() -> Any:
             graph.replay()
