@@ -18,7 +18,12 @@ LOSSES = [
     (300, "fp16", True, True),
 ]
 LOSSES += [(1024, "tf32x3", False, True), (1024, "fp16", False, False)]
-NORMS = [(5, torch.float32), (100, torch.float32), (64, torch.float16)]
+NORMS = [
+    (5, torch.float32, 1, False, False),
+    (100, torch.float32, 3, True, False),
+    (20, torch.float32, 2, True, True),
+    (64, torch.float16, 2, True, True),
+]
 
 
 def errors(found, expected):
@@ -39,7 +44,7 @@ def check_a_long_group_far_from_zero(device):
 
     input = (torch.randn(6, 40, 30, 50, device=device) + 300).contiguous(memory_format=torch.channels_last)
     weight, bias = torch.randn(2, 40, device=device)
-    output, _ = norm_kernel.forward(input, weight, bias, 2, 1e-5)
+    output, _ = norm_kernel.forward(input, weight, bias, None, None, None, 2, 0, 0.0, 1e-5, False)
     exact = [
         torch.batch_norm(part, weight.double(), bias.double(), None, None, True, 0, 1e-5, False)
         for part in input.double().chunk(2)
@@ -74,11 +79,15 @@ def test_the_kernels_compile_within_the_shared_memory(capability, kilobytes, mon
         kinds = ["*fp32"] * 2 + ["*i64"] * 2 + ["*fp32", "*i64"] + ["*fp32"] * 3 + ["i32"] * 2
         constants = {"MASKED": True, "WEIGHTED": True, **kernel.layout(dim, precision)}
         used.append(shared_memory(kernel.softmax_kernel, kinds, constants, capability))
-    for backward in (False, True):
-        constants, read = {"BACKWARD": backward, **norm_kernel.layout(256)}, ["*bf16"] * 2 + ["*fp32"] * 2
-        used.append(shared_memory(norm_kernel.sums_kernel, [*read, "i32", "i32"], constants, capability))
-        kinds = [*read, "*fp32", "*fp32", "*bf16", "*fp32", "fp32", "i32", "i32"]
-        used.append(shared_memory(norm_kernel.apply_kernel, kinds, constants | {"SPANS": 64}, capability))
+    for backward, added in itertools.product((False, True), repeat=2):
+        constants = {"BACKWARD": backward, "RELU": True, "ADDED": added, **norm_kernel.layout(256)}
+        kinds = ["*bf16"] * 4 + ["*fp32"] * 4 + ["i32"] * 3
+        used.append(shared_memory(norm_kernel.sums_kernel, kinds, constants | {"SPANS": 128}, capability))
+        kinds = ["*bf16"] * 2 + ["*fp32"] * 4 + ["*bf16", "i32", "i32"]
+        used.append(shared_memory(norm_kernel.apply_kernel, kinds, constants, capability))
+        kinds = ["*bf16"] + ["*fp32"] * 6 + ["fp32"] * 2 + ["i32"] * 4
+        constants = {"BACKWARD": backward, "GROUPS": 8, "SPANS": 128}
+        used.append(shared_memory(norm_kernel.statistics_kernel, kinds, constants, capability))
     assert max(used) <= kilobytes * 1024, used
 
 

@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from moco.distributed.collectives import gather
 from moco.models.grouped_norm import grouped_norm, track
+from moco.system.device import on_gpu_path
 
 
 @dataclass
@@ -37,8 +38,10 @@ class GroupedBatchNorm(_BatchNorm):
         self.grouping = grouping
         for name, layer in plain.named_children():  # timm folds dropout and the activation into its BatchNorm
             self.add_module(name, layer)
+        self.activates = any(True for _ in self.children())
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, shortcut: Tensor | None = None, relu: bool = False) -> Tensor:
+        """With `relu`, that follows, once any `shortcut` is added."""
         groups, tracked = self.grouping.groups, self.grouping.tracked
         running = (self.running_mean, self.running_var) if tracked else (None, None)
         if not self.training:
@@ -51,12 +54,15 @@ class GroupedBatchNorm(_BatchNorm):
                 not self.track_running_stats,
                 eps=self.eps,
             )
-        elif groups == 0 or torch.compiler.is_compiling():
-            output = self._by_formula(input)
-        elif groups == 1:
+        elif groups == 0:
+            output = self._across_ranks(input)
+        elif groups == 1 and not on_gpu_path(input.device):
             output = F.batch_norm(input, *running, self.weight, self.bias, True, self._rate(), self.eps)
         else:
-            output = grouped_norm(input, self.weight, self.bias, *running, groups, tracked, self._rate(), self.eps)
+            rest = groups, tracked, self._rate(), self.eps, relu
+            output, relu = grouped_norm(input, self.weight, self.bias, shortcut, *running, *rest), False
+        if relu:
+            output = (output if shortcut is None else output + shortcut).relu_()
         for layer in self.children():
             output = layer(output)
         return output
@@ -69,23 +75,16 @@ class GroupedBatchNorm(_BatchNorm):
             1 - momentum + each * (grouping.first + grouping.tracked)
         )
 
-    def _by_formula(self, input: Tensor) -> Tensor:
-        """The same result in plain operations, which a compiler can fuse and ranks can share."""
-        groups = max(1, self.grouping.groups)
+    def _across_ranks(self, input: Tensor) -> Tensor:
+        """One group, of which each rank has an equal part."""
         channels_last = input.movedim(1, -1)
-        values = channels_last.reshape(groups, -1, self.num_features).to(
-            torch.promote_types(input.dtype, torch.float32)
-        )
-        mean = values.mean(1, keepdim=True)  # (G, 1, C)
-        variance = (values - mean).square().mean(1, keepdim=True)
-        count = values.shape[1]
-        if self.grouping.groups == 0:
-            means, variances = gather(torch.cat([mean, variance], 1)).unbind(1)
-            mean = means.mean(0)[None, None]
-            variance = (variances + (means - mean[0]).square()).mean(0)[None, None]
-            count *= len(means)
-        if (tracked := self.grouping.tracked) and self.running_mean is not None and self.running_var is not None:
-            track(self.running_mean, self.running_var, mean[:tracked, 0], variance[:tracked, 0], count, self._rate())
+        values = channels_last.reshape(-1, self.num_features).to(torch.promote_types(input.dtype, torch.float32))
+        own = values.mean(0)
+        means, variances = gather(torch.stack([own, (values - own).square().mean(0)])[None]).unbind(1)
+        mean = means.mean(0, keepdim=True)  # (1, C)
+        variance, count = (variances + (means - mean).square()).mean(0, keepdim=True), len(values) * len(means)
+        if self.grouping.tracked and self.running_mean is not None and self.running_var is not None:
+            track(self.running_mean, self.running_var, mean, variance, count, self._rate())
         scale = (variance + self.eps).rsqrt()
         output = (values - mean) * (scale * self.weight) + self.bias if self.affine else (values - mean) * scale
         return output.to(input.dtype).view(channels_last.shape).movedim(-1, 1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from moco.losses.logits import precise, unit
 from moco.models.batchnorm import Grouping, group_batchnorm
+from moco.models.fused import fused
 from moco.system.private import foreach
 from moco.system.seeding import torch_seeded
 
@@ -29,7 +30,7 @@ class Tower(nn.Module):
         self.backbone, self.head, self.predictor = backbone, head, predictor or nn.Identity()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.predictor(self.head(self.backbone(inputs)))
+        return fused(self.predictor, fused(self.head, fused(self.backbone, inputs)))
 
 
 Seeds = Sequence[int] | np.ndarray

@@ -1,4 +1,7 @@
-"""BatchNorm of equal, consecutive groups as one operator: Triton kernels, or else torch's own for each group."""
+"""BatchNorm of equal, consecutive groups as one operator: Triton kernels, or else torch's own for each group.
+
+A ReLU may follow, and a shortcut may be added before that. The kernels then save those passes over memory.
+"""
 
 from typing import Any
 
@@ -15,18 +18,43 @@ def track(running_mean: Tensor, running_var: Tensor, means: Tensor, variances: T
     running_var.lerp_(variances.mean(0) * (count / (count - 1)), rate)
 
 
-def _plain_forward(input: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
-    """The output, and (2, G, C) of each group's mean and inverse deviation."""
+def _plain_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    shortcut: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    groups: int,
+    tracked: int,
+    rate: float,
+    eps: float,
+    relu: bool,
+) -> tuple[Tensor, Tensor]:
+    """The output, and (2, G, C) of each group's mean and inverse deviation.
+
+    The first `tracked` groups move the running statistics at `rate`.
+    """
     output, moments = torch.empty_like(input), weight.new_empty(2, groups, len(weight))
     for part, *out in zip(input.chunk(groups), output.chunk(groups), *moments):
         torch.native_batch_norm(part, weight, bias, None, None, True, 0.0, eps, out=tuple(out))
-    return output, moments
+    if running_mean is not None and running_var is not None:
+        means, inverses = moments[:, :tracked]
+        variances = inverses.pow(-2).sub_(eps).clamp_min_(0)
+        track(running_mean, running_var, means, variances, input.numel() // (groups * len(weight)), rate)
+    if shortcut is not None:
+        output += shortcut
+    return output.relu_() if relu else output, moments
 
 
-def _plain_backward(upstream: Tensor, input: Tensor, weight: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
-    """The input's gradient, and (2, G, C) of each group's for the weight and the bias."""
+def _plain_backward(
+    upstream: Tensor, input: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, output: Tensor | None, added: bool
+) -> list[Tensor]:
+    """The gradients of the input, the weight, the bias, and the shortcut if one was `added`. `output` is a ReLU's."""
     groups = moments.shape[1]
     gradient, sums = torch.empty_like(input), weight.new_empty(groups, 2, len(weight))
+    if output is not None:
+        upstream = torch.ops.aten.threshold_backward(upstream, output, 0, grad_input=torch.empty_like(input))
     for above, part, out, both, mean, inverse in zip(
         *(t.chunk(groups) for t in (upstream, input, gradient)), sums, *moments
     ):
@@ -35,26 +63,33 @@ def _plain_backward(upstream: Tensor, input: Tensor, weight: Tensor, moments: Te
         )
         out.copy_(own)
         torch.stack(affine, out=both)
-    return gradient, sums.transpose(0, 1)
+    return [gradient, sums[:, 0].sum(0), sums[:, 1].sum(0), *[upstream] * added]
 
 
-def kernel_trial(device: torch.device, channels: int, dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
+def kernel_trial(
+    device: torch.device, channels: int, dtype: torch.dtype, groups: int, relu: bool, added: bool
+) -> tuple[list[Tensor], list[Tensor]]:
     """Both passes by the kernels, and by torch in float64."""
     from moco.models import norm_kernel
 
     random = torch.Generator().manual_seed(0)
-    input, upstream = (torch.randn(2, 6, channels, 45, generator=random) + 1).to(device, dtype)
-    weight, bias = torch.randn(2, channels, generator=random).to(device)
-    output, moments = norm_kernel.forward(input, weight, bias, 2, 1e-5)
-    exact, exact_moments = _plain_forward(input.double(), weight.double(), bias.double(), 2, 1e-5)
-    return (
-        [output, *moments, *norm_kernel.backward(upstream, input, weight, moments)],
-        [exact, *exact_moments, *_plain_backward(upstream.double(), input.double(), weight.double(), exact_moments)],
-    )
+    maps = (torch.randn(3, 3 * groups, 9, 5, channels, generator=random) + 0.5).to(device, dtype).movedim(-1, 2)
+    vectors = torch.randn(4, channels, generator=random).to(device)
+
+    def passes(forward: Any, backward: Any, maps: Tensor, vectors: Tensor) -> list[Tensor]:
+        (input, shortcut, upstream), (weight, bias, *running) = maps, map(Tensor.clone, vectors)
+        rest = groups, max(1, groups - 1), 0.3, 1e-5, relu
+        output, moments = forward(input, weight, bias, shortcut if added else None, *running, *rest)
+        gradients = backward(upstream, input, weight, bias, moments, output if relu else None, added)
+        return [output, *moments, *running, *gradients]
+
+    exact = passes(_plain_forward, _plain_backward, maps.double(), vectors.double())
+    return passes(norm_kernel.forward, norm_kernel.backward, maps, vectors), exact
 
 
-def _passes(input: Tensor) -> tuple[Any, Any]:
-    if input.dtype != torch.float64 and trusted("BatchNorm", kernel_trial, input.device, input.shape[1], input.dtype):
+def _passes(input: Tensor, groups: int, relu: bool, added: bool) -> tuple[Any, Any]:
+    variant = input.shape[1], input.dtype, groups, relu, added
+    if input.dtype != torch.float64 and trusted("BatchNorm", kernel_trial, input.device, *variant):
         from moco.models import norm_kernel
 
         return norm_kernel.forward, norm_kernel.backward
@@ -66,43 +101,58 @@ def _forward(
     input: Tensor,
     weight: Tensor,
     bias: Tensor,
+    shortcut: Tensor | None,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     groups: int,
     tracked: int,
     rate: float,
     eps: float,
+    relu: bool,
 ) -> tuple[Tensor, Tensor]:
-    output, moments = _passes(input)[0](input, weight, bias, groups, eps)
-    if running_mean is not None and running_var is not None:
-        means, inverses = moments[:, :tracked]
-        variances = inverses.pow(-2).sub_(eps).clamp_min_(0)
-        track(running_mean, running_var, means, variances, input.numel() // (groups * len(weight)), rate)
-    return output, moments
+    forward, _ = _passes(input, groups, relu, shortcut is not None)
+    return forward(input, weight, bias, shortcut, running_mean, running_var, groups, tracked, rate, eps, relu)
 
 
 @torch.library.custom_op("moco::grouped_norm_backward", mutates_args=())
-def _backward(upstream: Tensor, input: Tensor, weight: Tensor, moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    gradient, affine = _passes(input)[1](upstream, input, weight, moments)
-    return gradient, affine[0].sum(0), affine[1].sum(0)
+def _backward(
+    upstream: Tensor, input: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, output: Tensor | None, added: bool
+) -> list[Tensor]:
+    _, backward = _passes(input, moments.shape[1], output is not None, added)
+    return backward(upstream, input, weight, bias, moments, output, added)
+
+
+@_forward.register_fake
+def _(input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(input), weight.new_empty(2, rest[4], len(weight))
+
+
+@_backward.register_fake
+def _(upstream: Tensor, input: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> list[Tensor]:
+    return [torch.empty_like(like) for like in (input, weight, bias, *[input] * rest[-1])]
 
 
 class _GroupedNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-        output, moments = _forward(input, weight, *rest)
-        ctx.save_for_backward(input, weight, moments)
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None, *rest: Any) -> Tensor:
+        output, moments = _forward(input, weight, bias, shortcut, *rest)
+        ctx.save_for_backward(input, weight, bias, moments, output if rest[-1] else None)
+        ctx.added = shortcut is not None
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(upstream, *ctx.saved_tensors), *[None] * 6
+        gradients = _backward(upstream, *ctx.saved_tensors, ctx.added)
+        return *gradients, *[None] * (11 - len(gradients))
 
 
 def grouped_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
-    """`rest` is as in the operator: the first `tracked` of the `groups` move the running statistics at `rate`."""
+    """`rest` is as in `_plain_forward`. A shortcut needs the ReLU."""
     if weight is None or bias is None:
         weight = input.new_ones(input.shape[1], dtype=torch.promote_types(input.dtype, torch.float32))
         bias = torch.zeros_like(weight)
+    if input.is_cuda:  # the kernels' layout, which a compiler must know of
+        input = input.movedim(1, -1).contiguous().movedim(-1, 1) if input.stride(1) != 1 else input
+    elif not input.is_contiguous(memory_format=torch.channels_last):  # with other strides, torch's `out` is wrong
+        input = input.contiguous()
     return _GroupedNorm.apply(input, weight, bias, *rest)

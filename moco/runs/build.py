@@ -27,6 +27,7 @@ from moco.methods.method import Method
 from moco.methods.two_views import TwoViews
 from moco.models.backbones import feature_width
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
+from moco.models.fused import already_fused
 from moco.runs.opening import build_source
 from moco.runs.parts import Parts
 from moco.runs.start import start_backbone
@@ -39,7 +40,7 @@ from moco.training.schedule import learning_rate
 from moco.training.step import Learner
 
 log = logging.getLogger("moco")
-_REPAYS_COMPILING = 1e10  # input values still to come on one rank: 65 epochs of CIFAR, or 66,000 views of 224 pixels
+_REPAYS_COMPILING = 3e10  # input values still to come on one rank: 196 epochs of CIFAR, or 200,000 views of 224 pixels
 
 
 def with_precision(config: Config, device: torch.device) -> Config:
@@ -107,10 +108,11 @@ def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, 
         foreign,
     )
     if _compiles(config, planner, done):
-        log.info("The first steps take a minute or two: they are compiled. train.compile=false skips that.")
-        compiled = Compiled(run_tower, "the encoder")
-        for copy in (module for module in method.modules() if isinstance(module, Encoder)):
-            copy.run = compiled
+        log.info("The first steps take longer: they are compiled. train.compile=false skips that.")
+        if train.compile is True or not already_fused(encoder.tower(0).backbone):
+            compiled = Compiled(run_tower, "the encoder")
+            for copy in (module for module in method.modules() if isinstance(module, Encoder)):
+                copy.run = compiled
         if on_gpu_path(planner.device):  # there the cost is the number of kernels; a CPU gains little
             learner.make = Compiled(learner.make, "augmentation")
     return learner

@@ -39,6 +39,11 @@ def foreach(method: str, tensors: Sequence[Tensor], *arguments: Any, **options: 
     return [getattr(tensor, method)(*row, **options) for tensor, *row in zip(tensors, *columns)]
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, kind, True) for kind in kinds)
+
+
 def cpu_has_bf16() -> bool:
     probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
     return bool(probe and probe())

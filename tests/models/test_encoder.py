@@ -6,8 +6,10 @@ import torch
 from torch import nn
 
 from moco.errors import MocoError
-from moco.models.batchnorm import GroupedBatchNorm, Grouping
+from moco.models.backbones import create_backbone
+from moco.models.batchnorm import GroupedBatchNorm, Grouping, group_batchnorm
 from moco.models.encoder import Encoder, Tower, mlp
+from moco.models.fused import fused
 from moco.runs.build import build_encoder
 from tests.helpers import CPU, config
 
@@ -19,15 +21,14 @@ def encoder(text="", spec=SPEC):
     return build_encoder(config(text), [spec], CPU)
 
 
-@pytest.mark.parametrize("path", ["forward", "_by_formula"])
-def test_grouped_batchnorm_is_a_plain_one_for_each_group_with_the_mean_running_statistics(path):
+def test_grouped_batchnorm_is_a_plain_one_for_each_group_with_the_mean_running_statistics():
     plain = nn.BatchNorm2d(3).double()
     nn.init.normal_(plain.weight)
     grouped = GroupedBatchNorm(plain, Grouping(groups=4, total=4)).double()
     grouped.load_state_dict(plain.state_dict())
     inputs = (torch.randn(16, 3, 5, 4, dtype=torch.float64) + 2).requires_grad_()
     copies = [deepcopy(plain) for _ in range(4)]
-    ours, expected = getattr(grouped, path)(inputs), torch.cat([c(part) for c, part in zip(copies, inputs.chunk(4))])
+    ours, expected = grouped(inputs), torch.cat([c(part) for c, part in zip(copies, inputs.chunk(4))])
     torch.testing.assert_close(ours, expected)
     upstream = torch.randn_like(ours)
     found = torch.autograd.grad(ours, [inputs, *grouped.parameters()], upstream)
@@ -35,6 +36,12 @@ def test_grouped_batchnorm_is_a_plain_one_for_each_group_with_the_mean_running_s
     torch.testing.assert_close(found, (wanted, sum(affine[::2]), sum(affine[1::2])))
     for name in ("running_mean", "running_var"):
         torch.testing.assert_close(getattr(grouped, name), torch.stack([getattr(c, name) for c in copies]).mean(0))
+
+
+def test_grouped_batchnorm_reads_a_transposed_input():
+    plain, inputs = nn.BatchNorm1d(3), (torch.randn(8, 5, 3) + 2).mT
+    found = GroupedBatchNorm(plain, Grouping(groups=2, total=2))(inputs)
+    torch.testing.assert_close(found, torch.cat([plain(part) for part in inputs.chunk(2)]))
 
 
 def test_dropout_is_replayed_by_group_and_leaves_the_global_generator_alone():
@@ -100,3 +107,24 @@ def test_moco_v3_on_a_vit_freezes_the_patches_and_keys_skip_the_predictor():
 def test_impossible_models_are_refused(text, message):
     with pytest.raises(MocoError, match=message):
         encoder(text)
+
+
+@pytest.mark.parametrize("name", ["convnet16", "resnet10t", "resnet26", "seresnet18"])
+def test_the_fused_pass_is_the_models_own_in_value_gradient_and_statistics(name):
+    model = create_backbone(name, {"kind": "image", "channels": 3, "size": 32})
+    group_batchnorm(model, Grouping(groups=2, total=2))
+    for parameter in model.double().parameters():
+        parameter.data.normal_(0.1, 0.3)
+    inputs, results = torch.randn(8, 3, 32, 32, dtype=torch.float64), []
+    for copy, forward in ((deepcopy(model), fused), (model, torch.nn.Module.__call__)):
+        output = forward(copy, inputs)
+        results.append([output, *torch.autograd.grad(output.square().sum(), list(copy.parameters())), *copy.buffers()])
+    torch.testing.assert_close(*results)
+
+
+def test_the_fused_pass_calls_hooks():
+    model, seen = create_backbone("convnet16", {"kind": "image", "channels": 3, "size": 8}), []
+    group_batchnorm(model, Grouping(groups=2, total=2))
+    model[1].register_forward_hook(lambda layer, inputs, output: seen.append(float(output.detach().min())))
+    fused(model, torch.randn(8, 3, 8, 8))
+    assert len(seen) == 1 and seen[0] < 0
