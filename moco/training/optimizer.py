@@ -13,17 +13,31 @@ _TRUST = 0.001  # LARS: the size of an update, as a share of the weight's
 
 
 class Optimizer:
-    """`kind` is sgd, adamw or lars. With `scaled`, the loss is scaled up for float16's sake."""
+    """`kind` is sgd, adamw or lars. With `scaled`, the loss is scaled up for float16's sake.
 
-    def __init__(self, parameters: Iterable[Tensor], kind: str, weight_decay: float, scaled: bool = False) -> None:
+    `backbone` are those of the parameters that have a rate of their own. `clip` bounds the whole gradient's norm.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        kind: str,
+        weight_decay: float,
+        scaled: bool = False,
+        backbone: Iterable[Tensor] = (),
+        clip: float | None = None,
+    ) -> None:
         learnt = [parameter for parameter in parameters if parameter.requires_grad]
         # A scalar, such as a learnt temperature, never decays. LARS also exempts biases and normalisation layers.
         self._learnt, self._least = learnt, 2 if kind == "lars" else 1
         self.decayed, exempt = self._split(self._least)
-        self.kind, self.weight_decay, device = kind, weight_decay, learnt[0].device
+        self.kind, self.weight_decay, self.clip, device = kind, weight_decay, clip, learnt[0].device
+        apart = set(backbone)
         groups = [
-            {"params": self.decayed, "weight_decay": 0.0 if kind == "lars" else weight_decay},
-            {"params": exempt, "weight_decay": 0.0},
+            {"params": members, "weight_decay": decay, "backbone": inside}
+            for inside in (False, True)
+            for parameters, decay in ((self.decayed, 0.0 if kind == "lars" else weight_decay), (exempt, 0.0))
+            if (members := [parameter for parameter in parameters if (parameter in apart) == inside])
         ]
         self.inner = (
             torch.optim.AdamW(groups, fused=True, capturable=device.type == "cuda")
@@ -45,14 +59,21 @@ class Optimizer:
         return [self.inner.state[parameter] for group in self._split(least) for parameter in group]
 
     def step(self, loss: Tensor, rate: Tensor) -> None:
-        """The backward pass, the mean over ranks and the update. No gradient is left behind."""
+        """The backward pass, the mean over ranks and the update. No gradient is left behind.
+
+        `rate` is one number, or two, of which the second is the backbone's.
+        """
         self.scaler.scale(loss).backward()
         self._mean.finish()
-        if self.kind == "lars":
+        if self.clip or self.kind == "lars":
             self.scaler.unscale_(self.inner)
+        if self.clip:
+            torch.nn.utils.clip_grad_norm_(self._learnt, self.clip, foreach=True)
+        if self.kind == "lars":
             self._adapt([parameter for parameter in self.decayed if parameter.grad is not None])
+        rates = rate.expand(2).unbind()
         for group in self.inner.param_groups:
-            group["lr"] = rate
+            group["lr"] = rates[group["backbone"]]
         self.scaler.step(self.inner)
         self.scaler.update()
         self.inner.zero_grad()

@@ -8,7 +8,7 @@ from timm.optim import Lars
 from moco.config.schema import Train
 from moco.data.order import Stage
 from moco.training.optimizer import Optimizer
-from moco.training.schedule import learning_rate
+from moco.training.schedule import learning_rate, rates
 
 PLAIN = {
     "sgd": lambda model, decay: torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=decay),
@@ -34,6 +34,38 @@ def test_an_optimiser_with_a_tensor_rate_on_channels_last_weights_is_the_plain_o
         twin(inputs).square().mean().backward()
         plain.step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["sgd", "adamw"])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_backbone_rate_and_clipping_are_the_plain_ones_and_the_state_loads_without_them(kind, scaled):
+    model, inputs = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2)), 3 * torch.randn(8, 3)
+    twin = deepcopy(model)
+    ours = Optimizer(model.parameters(), kind, 0.01, scaled, model[0].parameters(), clip=0.1)
+    plain = [PLAIN[kind](layer, 0.01) for layer in (twin[1], twin[0])]
+    for pair in ((0.1, 0.0), (0.05, 0.01), (0.2, 0.03)):
+        ours.step(model(inputs).square().mean(), torch.tensor(pair))
+        twin.zero_grad()
+        twin(inputs).square().mean().backward()
+        norm = torch.cat([p.grad.flatten() for p in twin.parameters()]).norm()
+        assert norm > 0.1
+        for parameter in twin.parameters():
+            parameter.grad *= 0.1 / norm
+        for optimizer, rate in zip(plain, pair):
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    undivided = Optimizer(model.parameters(), kind, 0.01, scaled)
+    undivided.load_state_dict(ours.state_dict())
+    for parameter in model.parameters():
+        torch.testing.assert_close(undivided.inner.state[parameter], ours.inner.state[parameter])
+
+
+def test_the_backbone_waits_for_the_head_and_then_runs_the_whole_schedule():
+    stage, train = Stage(np.arange(1), range(100), 10, range(0)), Train(backbone_lr=2, head_steps=30, warmup_epochs=1)
+    assert [rates(train, stage, step)[1] for step in (0, 29, 35, 40, 70)] == pytest.approx([0, 0, 1, 2, 1])
+    assert rates(train, stage, 10)[0] == train.lr
+    assert all(len(set(rates(Train(warmup_epochs=1), stage, step))) == 1 for step in range(100))
 
 
 def test_lars_without_decay_still_moves_a_weight_by_its_trust():
