@@ -70,6 +70,9 @@ def _method_conflicts(config: Config) -> Iterator[str]:
         yield f"With no store and no momentum, {method.name} has both views as anchors. Unset method.symmetric."
     if (part := config.objective_has("cosine")) and method.similarity == "dot":
         yield f"{_named(config, part)} is defined on cosines. Set method.similarity=cosine."
+    by_similarity = negatives.strategy == "mined" or {negatives.max_similarity, negatives.positive_margin} != {None}
+    if (part := config.objective_has("soft")) and (by_similarity or bank):
+        yield f"{_named(config, part)} needs a key, and negatives that are not chosen by their similarity to the query."
     if loss and method.age_decay != 1 and not loss.traits.decays:
         yield f"{_named(config, loss)} would ignore method.age_decay. Unset it."
     if source.towers > 1 and (bank or traits.one_tower):

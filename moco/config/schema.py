@@ -154,6 +154,12 @@ class Augment(Section):
     """The same for the second view, where it differs."""
     solarise: Share = 0.0
     """Chance that the second view is solarised."""
+    strength: list[Share] = Field(default=[1.0, 1.0], min_length=2, max_length=2)
+    """Multiplies each view's chances of jitter, grey, blur and solarising. `1,0`: keys are only cropped and flipped."""
+    small_crops: Annotated[int, Field(ge=0, le=16)] = 0
+    """More queries for each key, at half the side."""
+    grow_from: Annotated[float, Field(ge=0.25, le=1)] = 1.0
+    """Queries start at this share of the side, and have it all after two thirds of the run."""
     shift: Share = 0.5
     """Series: largest time shift, as a share of the window."""
     mask: Share = 0.2
@@ -204,6 +210,12 @@ class Method(Section):
     """Divides similarities. `clip` starts from it and learns it; `conpl` has none."""
     momentum: Share = 0.99
     """Share of the key encoder kept at each step. 0: there is none, and the query encoder makes keys. 1 freezes it."""
+    momentum_to: Share | None = None
+    """The momentum moves to this along a cosine."""
+    softness: Share = 0.5
+    """`sce`: the share of the target that lies on the negatives."""
+    key_temperature: Positive = 0.05
+    """`sce` and `ressl`: divides the key's similarities, whose softmax is the soft target."""
     symmetric: bool = False
     """Add the loss with the views swapped, and enqueue the keys of both."""
     similarity: Literal["cosine", "dot"] = "cosine"
@@ -284,12 +296,22 @@ class Train(Section):
     """Train for this many steps instead."""
     batch_size: Annotated[int, Field(ge=2, le=2**20)] = 128
     """The global batch, whatever the number of processes."""
-    optimizer: Literal["sgd", "adamw", "lars"] = "sgd"
-    """SGD and LARS use momentum 0.9."""
+    optimizer: Literal["sgd", "adamw", "lars", "muon"] = "sgd"
+    """SGD, LARS and Muon use momentum 0.9. `muon` is for convolutions and linear layers, with SGD for the rest."""
     lr: Amount = 0.06
     """Peak learning rate, never scaled by batch or process count."""
+    backbone_lr: Amount | None = None
+    """The backbone's peak rate, where it differs from the head's. 0 freezes its weights."""
+    head_steps: Whole = 0
+    """The head trains alone for this many steps. The backbone then runs the schedule in those that are left."""
+    clip: Positive | None = None
+    """Scale the gradient down where its norm, over all weights, exceeds this."""
     weight_decay: Amount = 5e-4
     """LARS exempts biases and normalisation parameters."""
+    muon_lr: Positive = 0.02
+    """Muon's peak rate. It follows the schedule of `lr`."""
+    muon_decay: Amount = 0.05
+    """Muon's weight decay, which is decoupled."""
     schedule: Literal["cosine", "cosine_epoch", "step", "constant"] = "cosine"
     """Cosine by step or by epoch; or ×0.1 at 60% and 80% of training."""
     warmup_epochs: Amount = 0.0

@@ -23,6 +23,7 @@ class Traits(BaseModel):
     decays: bool = False  # applies `candidates.weights`
     cosine: bool = False  # is defined on unit vectors only
     bank: bool = False  # needs one
+    soft: bool = False  # ranks the query's negatives by the key too
     two_views: bool = False  # without store and momentum, both views are its anchors
 
     # Methods

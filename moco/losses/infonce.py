@@ -139,6 +139,21 @@ def _pass(
     return tiles.by_rows(queries, negatives, temperature, keep, candidates.weights), tally
 
 
+def against_negatives(
+    queries: Tensor, keys: Tensor, negatives: Candidates, temperature: Temperature
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each query's logit with its key, its negatives' log-sum-exp, and their softmax-weighted mean (no gradient)."""
+    with torch.autocast(queries.device.type, enabled=False):
+        queries, keys = precise(queries), precise(keys)
+        with torch.no_grad():
+            softmax, tally = _pass(queries, keys, negatives, temperature)
+        scaled = queries / temperature
+        positive = (scaled * keys).sum(1)  # (B,)
+        if tally and negatives.log is not None:
+            negatives.log.add(tally.metrics(positive.detach() > softmax.largest, negatives.log.labelled))
+        return positive, _LogSumExp.apply(scaled, softmax.log_sum, softmax.mean), softmax.mean
+
+
 def info_nce(
     queries: Tensor,
     keys: Tensor,
@@ -162,13 +177,6 @@ def info_nce(
         raise ValueError(f"Expected shapes (B, D), (B, D), (K, D); got {shapes}.")
     if not isinstance(negatives, Candidates):
         negatives = _wrapped(queries, stored, ids, negative_ids, weights)
-    with torch.autocast(queries.device.type, enabled=False):
-        queries, keys = precise(queries), precise(keys)
-        with torch.no_grad():
-            softmax, tally = _pass(queries, keys, negatives, temperature)
-        scaled = queries / temperature
-        positive = (scaled * keys).sum(1)  # (B,)
-        if tally and negatives.log is not None:
-            negatives.log.add(tally.metrics(positive.detach() > softmax.largest, negatives.log.labelled))
-        excess = _LogSumExp.apply(scaled, softmax.log_sum, softmax.mean) - positive
-        return torch.logaddexp(excess, torch.zeros_like(excess)).mean()
+    positive, log_sum, _ = against_negatives(queries, keys, negatives, temperature)
+    excess = log_sum - positive
+    return torch.logaddexp(excess, torch.zeros_like(excess)).mean()

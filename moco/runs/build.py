@@ -11,7 +11,7 @@ from torch import nn
 
 from moco.config.parse import amend
 from moco.config.rules import label_user
-from moco.config.schema import Config
+from moco.config.schema import Config, Train
 from moco.data.ledger import require_same_data, require_unseen
 from moco.data.order import Order
 from moco.data.plan import Planner
@@ -35,8 +35,9 @@ from moco.system.device import DTYPES, choose_precision, on_gpu_path
 from moco.system.seeding import seeded
 from moco.training.compiled import Compiled
 from moco.training.loop import Trainer
+from moco.training.muon import Muon, matrices
 from moco.training.optimizer import Optimizer
-from moco.training.schedule import learning_rate
+from moco.training.schedule import rates
 from moco.training.step import Learner
 
 log = logging.getLogger("moco")
@@ -94,15 +95,25 @@ def _compiles(config: Config, planner: Planner, done: int) -> bool:
     return planner.device.type == "cuda" and values >= _REPAYS_COMPILING and each >= config.group_size
 
 
+def _optimizer(train: Train, method: Method) -> Optimizer:
+    apart, towers = train.backbone_lr is not None or train.head_steps > 0, method.encoder.towers
+    backbone = [p for tower in towers for p in tower.get_submodule("backbone").parameters()] if apart else []
+    scaled, muon = train.precision == "fp16", None
+    if train.optimizer == "muon":
+        dtype = torch.bfloat16 if train.precision == "bf16" else torch.float32
+        muon = Muon(matrices(method.modules()), train.lr and train.muon_lr / train.lr, train.muon_decay, dtype)
+    return Optimizer(method.parameters(), train.optimizer, train.weight_decay, scaled, backbone, train.clip, muon)
+
+
 def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, done: int = 0) -> Learner:
     train, method = config.train, build_method(config, encoder, planner)
-    optimizer = Optimizer(method.parameters(), train.optimizer, train.weight_decay, scaled=train.precision == "fp16")
+    optimizer = _optimizer(train, method)
     foreign = [str(part) for part in config.step_parts if not part.traits.capturable and part.foreign]
     learner = Learner(
         method,
         planner,
         optimizer,
-        lambda step: learning_rate(train, planner.order.stage(step), step),
+        lambda step: rates(train, planner.order.stage(step), step),
         job,
         train.graph,
         foreign,

@@ -20,6 +20,7 @@ from moco.methods.method import Loss
 from moco.methods.negatives import Negatives
 from moco.methods.refresher import Refresher
 from moco.methods.replay import Replay
+from moco.methods.sizes import Sizes
 from moco.methods.store import Store
 from moco.models.encoder import Encoder
 from moco.system.device import upload
@@ -34,6 +35,7 @@ class Parts:
         self.temperature, self.momentum, self.symmetric = method.temperature, method.momentum, method.symmetric
         self.view_count, self.given_only = planner.source.view_count, config.negatives.strategy == "given"
         self.margin, self.slope, self.closeness = method.margin, method.slope, method.closeness
+        self.softness, self.key_temperature = method.softness, method.key_temperature
         self.budget, self.ridge = config.refresh_budget, config.refresh.ridge
         self.labelled, self.normalised, self._bank = (
             bool(config.objective_has("labels")),
@@ -67,7 +69,12 @@ class Parts:
 
     @cached_property
     def key_encoder(self) -> KeyEncoder:
-        return KeyEncoder(self.encoder, self.momentum)
+        return KeyEncoder(self.encoder, self.momentum, self._config.method.momentum_to, self.steps)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        augment = self._config.augment
+        return Sizes(self._planner.source.inputs[0].get("size", 0), augment.grow_from, augment.small_crops, self.steps)
 
     @cached_property
     def swapped(self) -> Negatives | None:

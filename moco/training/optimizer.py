@@ -8,12 +8,13 @@ from torch import Tensor
 
 from moco.distributed.gradients import GradientMean
 from moco.system.private import foreach
+from moco.training.muon import Muon, turn_into_updates
 
 _TRUST = 0.001  # LARS: the size of an update, as a share of the weight's
 
 
 class Optimizer:
-    """`kind` is sgd, adamw or lars. With `scaled`, the loss is scaled up for float16's sake.
+    """`kind` is sgd, adamw, lars or muon. With `scaled`, the loss is scaled up for float16's sake.
 
     `backbone` are those of the parameters that have a rate of their own. `clip` bounds the whole gradient's norm.
     """
@@ -26,17 +27,25 @@ class Optimizer:
         scaled: bool = False,
         backbone: Iterable[Tensor] = (),
         clip: float | None = None,
+        muon: Muon | None = None,
     ) -> None:
         learnt = [parameter for parameter in parameters if parameter.requires_grad]
         # A scalar, such as a learnt temperature, never decays. LARS also exempts biases and normalisation layers.
         self._learnt, self._least = learnt, 2 if kind == "lars" else 1
         self.decayed, exempt = self._split(self._least)
         self.kind, self.weight_decay, self.clip, device = kind, weight_decay, clip, learnt[0].device
-        apart = set(backbone)
+        apart, self.muon, matrices = set(backbone), muon, set(muon.matrices if muon else ())
+        decay = 0.0 if kind == "lars" else weight_decay
+        kinds: list[tuple[list[Tensor], dict[str, float]]] = [
+            ([p for p in self.decayed if p not in matrices], {"weight_decay": decay}),
+            (exempt, {"weight_decay": 0.0}),
+        ]
+        if muon:
+            kinds.append((muon.matrices, {"weight_decay": muon.decay, "momentum": 0.0, "factor": muon.factor}))
         groups = [
-            {"params": members, "weight_decay": decay, "backbone": inside}
+            {"params": members, "backbone": inside, **options}
             for inside in (False, True)
-            for parameters, decay in ((self.decayed, 0.0 if kind == "lars" else weight_decay), (exempt, 0.0))
+            for parameters, options in kinds
             if (members := [parameter for parameter in parameters if (parameter in apart) == inside])
         ]
         self.inner = (
@@ -65,15 +74,21 @@ class Optimizer:
         """
         self.scaler.scale(loss).backward()
         self._mean.finish()
-        if self.clip or self.kind == "lars":
+        if self.clip or self.kind in ("lars", "muon"):
             self.scaler.unscale_(self.inner)
         if self.clip:
             torch.nn.utils.clip_grad_norm_(self._learnt, self.clip, foreach=True)
         if self.kind == "lars":
             self._adapt([parameter for parameter in self.decayed if parameter.grad is not None])
+        if self.muon and (moved := [weight for weight in self.muon.matrices if weight.grad is not None]):
+            gradients: list[Any] = [weight.grad for weight in moved]
+            momenta = [self.inner.state[weight]["momentum_buffer"] for weight in moved]
+            turn_into_updates(gradients, momenta, self.muon.dtype, self.scaler.is_enabled())
         rates = rate.expand(2).unbind()
         for group in self.inner.param_groups:
             group["lr"] = rates[group["backbone"]]
+            if "factor" in group:
+                group["lr"] = group["lr"] * group["factor"]
         self.scaler.step(self.inner)
         self.scaler.update()
         self.inner.zero_grad()

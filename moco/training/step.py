@@ -32,7 +32,7 @@ def divergence(step: int, what: str) -> MocoError:
 
 
 class Learner:
-    """`rate` gives a step's learning rate. `graph` is auto, True or False, as `train.graph` is.
+    """`rate` gives a step's rates: the head's and the backbone's. `graph` is auto, True or False, as `train.graph` is.
 
     `foreign` names parts of the step that are not known to be capturable. With any, each step is eager and seeded.
     """
@@ -42,7 +42,7 @@ class Learner:
         method: Method,
         planner: Planner,
         optimizer: Optimizer,
-        rate: Callable[[int], float],
+        rate: Callable[[int], tuple[float, float]],
         job: Job,
         graph: str | bool = "auto",
         foreign: Sequence[str] = (),
@@ -111,7 +111,7 @@ class Learner:
         outcome = self.capture(partial(self._foreign_step if self.foreign else self._step, plan), inputs, plan.eager)
         if self.device.type == "cpu":  # a GPU is asked only at logged steps, and before each checkpoint
             self.check()
-        return Outcome(outcome.loss, outcome.metrics | self.method.note(plan) | {"lr": rate})
+        return Outcome(outcome.loss, outcome.metrics | self.method.note(plan) | {"lr": rate[0]})
 
     def plans(self, steps: range) -> Iterator[Plan]:
         return self.planner.plans(steps, self.method.views, self.method.key_views)

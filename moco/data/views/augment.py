@@ -89,7 +89,10 @@ def draw_turns(seeds: np.ndarray, augment: Augment) -> Steps:
 
 
 def draw_colours(seeds: np.ndarray, augment: Augment, view: int, channels: int, size: int) -> Steps:
-    draws = uniform(hashed(seeds, 1), 13)
+    draws, strength = uniform(hashed(seeds, 1), 13), augment.strength[view]
+    if not strength:
+        return []
+    draws[:, [0, 9, 10, 12]] /= strength  # those that are compared with a chance
     steps = _jitter(draws[:, :9], augment, channels)
     if augment.grey and channels == 3:
         grey = draws[:, 9] < augment.grey
@@ -146,17 +149,22 @@ class Augmenter:
 
     def draw(self, seeds: np.ndarray, view: int, shape: Sequence[int] | None = None) -> np.ndarray:
         """A row of parameters for each seed. With the images' (height, width), it ends in a crop's."""
-        columns = [values for _, values in self._steps(seeds, view)]
+        columns = [values for _, values in self._steps(seeds, int(view == 1))]
         anywhere = self.spec.get("crops") == "anywhere"
         boxes = draw_boxes(seeds, shape[0], shape[1], self.augment, anywhere) if shape else np.empty((len(seeds), 0))
+        if view > 1 and shape:
+            spare = np.floor(0.35 * boxes[:, 2:4])
+            boxes[:, :2] += np.floor(uniform(hashed(seeds, 4), 2) * (spare + 1))
+            boxes[:, 2:4] -= spare
         return np.column_stack([*columns, boxes]).astype(np.float32)
 
     def _transform(self, images: Tensor, table: Tensor, view: int) -> Tensor:
+        size, view = self.size // (2 if view > 1 else 1), int(view == 1)
         widths = self._widths[view]
         *parameters, boxes = table[..., None, None].split([*widths, table.shape[1] - sum(widths)], 1)
         views = images / 255
         if boxes.shape[1]:
-            views = ops.resized_crop(views, boxes, self.size)
+            views = ops.resized_crop(views, boxes, size)
         for operation, values in zip(self._operations[view], parameters):
             views = operation(views, values)
         return self.normalise(views)
@@ -165,7 +173,7 @@ class Augmenter:
         return views.mul_(self._scale).add_(self._offset)
 
     def apply(self, images: Tensor, table: Tensor, view: int) -> Tensor:
-        shape = (self.channels, self.size, self.size)
+        shape = (self.channels, *[self.size // (2 if view > 1 else 1)] * 2)
         views = torch.empty(len(images), *shape, device=self.device, memory_format=torch.channels_last)
         if on_gpu_path(self.device):
             return views.copy_(self._transform(images, table, view))
