@@ -1,6 +1,7 @@
 """What differs between a CPU and a GPU."""
 
 import ctypes
+import math
 import platform
 import resource
 import sys
@@ -98,6 +99,32 @@ def beside(work: Callable[[], T], device: torch.device, overlap: bool = True) ->
         return result
 
     return join
+
+
+class Aside:
+    """For a thread that prepares tensors on a GPU while steps run."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._stream = device, torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Ends once the GPU has done the work."""
+        with recording, torch.cuda.stream(self._stream):
+            yield
+            if self._stream is not None:
+                done = torch.cuda.Event(blocking=True)
+                done.record(self._stream)
+                done.synchronize()
+
+    def handed_over(self, tensor: Tensor) -> Tensor:
+        """Call this in the thread that will use it."""
+        if self._stream is not None:
+            tensor.record_stream(torch.cuda.current_stream(self.device))
+        return tensor
+
+    def free_bytes(self) -> float:
+        return math.inf if self._stream is None else torch.cuda.mem_get_info(self.device)[0]
 
 
 def device_name(device: torch.device) -> str:

@@ -29,33 +29,34 @@ def stretch(augment: Augment) -> float:
     return max(_extents(augment)) / min(1, *_extents(augment))
 
 
-def _first_fit(draws: np.ndarray, whole: int, height: int, width: int, augment: Augment) -> tuple[np.ndarray, ...]:
+def _first_fit(draws: np.ndarray, whole: Any, height: Any, width: Any, augment: Augment) -> tuple[np.ndarray, ...]:
     """Whether any attempt at a share of the area `whole` fits the image, and the height and width of the first."""
-    area = whole * (augment.crop + (1 - augment.crop) * draws[:, :_ATTEMPTS])
+    area = whole * (augment.crop + (1 - augment.crop) * draws[:, :_ATTEMPTS].T)  # (attempts, N)
     tallest, widest = _extents(augment)
     middle = math.sqrt(widest / tallest)
-    ratio = middle * (widest / middle) ** (2 * draws[:, _ATTEMPTS:-3] - 1)
+    ratio = middle * (widest / middle) ** (2 * draws[:, _ATTEMPTS:-3].T - 1)
     heights, widths = np.round(np.sqrt(area / ratio)), np.round(np.sqrt(area * ratio))
     fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
-    first = np.arange(len(draws)), fits.argmax(1)
-    return fits.any(1), heights[first], widths[first]
+    first = fits.argmax(0), np.arange(len(draws))
+    return fits.any(0), heights[first], widths[first]
 
 
-def draw_boxes(seeds: np.ndarray, height: int, width: int, augment: Augment, anywhere: bool = False) -> np.ndarray:
+def draw_boxes(seeds: np.ndarray, height: Any, width: Any, augment: Augment, anywhere: bool = False) -> np.ndarray:
     """(N, 5): top, left, height, width and flip, distributed as torchvision's RandomResizedCrop.
 
-    Where no attempt fits, as often in a long image, that takes the largest box at the centre. `anywhere` takes a
-    share of the largest box instead, at any place.
+    The images' height and width are numbers or (N,). Where no attempt fits, as often in a long image, torchvision takes
+    the largest box at the centre. `anywhere` takes a share of the largest box instead, at any place.
     """
     draws = uniform(seeds, 2 * _ATTEMPTS + 3)
     found, tall, wide = _first_fit(draws, height * width, height, width, augment)
-    tallest, widest = _extents(augment)
-    largest = min(height, max(1, round(width * tallest))), min(width, max(1, round(height * widest)))
-    tall, wide = np.where(found, tall, largest[0]), np.where(found, wide, largest[1])
-    if anywhere and largest != (height, width) and not found.all():
-        again = uniform(hashed(seeds, 2), draws.shape[1])
-        fits, *smaller = _first_fit(again, math.prod(largest), height, width, augment)
-        tall, wide = np.where(fits & ~found, smaller, [tall, wide])
+    if not found.all():
+        tallest, widest = _extents(augment)
+        highest, broadest = np.round(width * tallest).clip(1, height), np.round(height * widest).clip(1, width)
+        tall, wide = np.where(found, tall, highest), np.where(found, wide, broadest)
+        if anywhere:
+            again = uniform(hashed(seeds, 2), draws.shape[1])
+            fits, *smaller = _first_fit(again, highest * broadest, height, width, augment)
+            tall, wide = np.where(fits & ~found & (highest * broadest < height * width), smaller, [tall, wide])
     top = np.where(found | anywhere, np.floor(draws[:, -3] * (height - tall + 1)), (height - tall) // 2)
     left = np.where(found | anywhere, np.floor(draws[:, -2] * (width - wide + 1)), (width - wide) // 2)
     return np.stack([top, left, tall, wide, draws[:, -1] < augment.flip], 1).astype(np.float32)
