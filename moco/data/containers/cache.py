@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock
 
+from moco.data.containers.upkeep import note_use
 from moco.data.content import text_keys
 from moco.errors import MocoError
 from moco.system.files import atomic, cache_folder
@@ -39,6 +40,7 @@ def indexed(path: Path, options: object, build: Callable[[Path], pa.Table]) -> t
         stem = folder / f"{text_keys([f'{os.path.realpath(path)} {options}'])[0]:016x}"
         index, copy = stem.with_suffix(".arrow"), stem.with_suffix(".data")
         if (table := _saved(index, _state(path, copy))) is not None:
+            note_use(stem.with_suffix(".lock"))
             return table, copy
         with FileLock(stem.with_suffix(".lock")):
             if (table := _saved(index, _state(path, copy))) is None:

@@ -12,6 +12,7 @@ from moco.config.schema import Config
 from moco.data.containers import arrays, shards, tabular
 from moco.data.containers.container import Container
 from moco.data.containers.part import Part
+from moco.data.containers.upkeep import remove_old
 from moco.data.holdout import split_called
 from moco.data.notices import counted, is_hidden, is_note, leave_out, some
 from moco.data.readers import decode
@@ -117,6 +118,7 @@ def find_container(root: Path, config: Config, tables: bool = True) -> Container
     """None for a folder of image files. Without `tables`, also if tables of their paths lie beside them."""
     if (parts := _parts(root, config, tables)) is None:
         return None
+    remove_old()
     container = Container.of(root if root.is_dir() else root.parent, parts)
     if not len(container):
         raise MocoError(f"{root} holds no samples.")

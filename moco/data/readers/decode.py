@@ -20,6 +20,7 @@ SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
     ".ppm", ".pgm", ".pbm", ".pnm", *extras.SUFFIXES,
 )  # fmt: skip
+_SLACK = 1.5  # to resize by less would cost more than it saves
 
 
 def _eight_bit(image: Image.Image, channels: int) -> Image.Image:
@@ -62,10 +63,25 @@ def _filter(spec: Spec) -> Image.Resampling:
     return Image.Resampling[spec.get("interpolation", "bilinear").upper()]
 
 
+def needed_side(augment: Augment, size: int) -> int:
+    """The short side from which on no crop is enlarged."""
+    return math.ceil(size * math.sqrt(stretch(augment) / augment.crop))
+
+
+def bounded(path: Sample, spec: Spec) -> np.ndarray:
+    """(H, W, C) bytes. A short side well above `decoded_side` is brought down to it."""
+    side = spec["decoded_side"]
+    image = decode(path, spec["channels"], side, spec)
+    if min(image.size) > _SLACK * side:
+        size = tuple(-(-length * side // min(image.size)) for length in image.size)
+        image = image.resize(size, Image.Resampling.BICUBIC, None, 3)  # type: ignore[arg-type]
+    return np.atleast_3d(np.asarray(image))
+
+
 def random_crops(path: Sample, seeds: Sequence[np.ndarray], augment: Augment, spec: Spec) -> list[np.ndarray]:
     """A crop for each seed, from one decoding whose scale does not depend on the draws and enlarges no crop."""
     size = spec["size"]
-    image = decode(path, spec["channels"], size * math.sqrt(stretch(augment) / augment.crop), spec)
+    image = decode(path, spec["channels"], needed_side(augment, size), spec)
     boxes = draw_boxes(np.array(seeds), image.size[1], image.size[0], augment, spec.get("crops") == "anywhere")
     crops = []
     for top, left, height, width, flip in boxes.astype(int):

@@ -15,9 +15,9 @@ from moco.data.holdout import Samples, divide
 from moco.data.readers import decode
 from moco.data.readers.items import Rows
 from moco.data.source import Source, fingerprint
-from moco.data.sources.hold import stays_resident
+from moco.data.sources.hold import stays_resident, streamed
 from moco.data.sources.images import ImageSource
-from moco.data.sources.stores import IMAGENET, Images, Resident, Streamed, for_photographs, image_spec
+from moco.data.sources.stores import IMAGENET, Images, Resident, image_spec
 from moco.data.views.augment import Augmenter
 from moco.errors import MocoError
 from moco.system.seeding import seeded
@@ -58,8 +58,7 @@ def _hold(rows: Rows, shapes: list[tuple[int, int, int]], config: Config, device
     spec = like or image_spec(data, channels, min(224, max(8, side)), moments)
     alike = all(shape[1:] == (side, side) for shape in shapes)
     if not stays_resident(data, spec, len(rows), side, alike):
-        spec = spec if like else for_photographs(spec, data)
-        return Streamed(rows, Augmenter(config.augment, spec, device), data.workers)
+        return streamed(rows, spec, config, device, new=not like)
     pixels = np.empty((len(rows), spec["channels"], side, side), dtype=np.uint8)
     for row in range(len(rows)):
         pixels[row] = decode.as_array(decode.decode(rows.item(row)[0], spec["channels"]))

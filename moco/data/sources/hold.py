@@ -12,10 +12,12 @@ from moco.config.schema import Config, Data
 from moco.data.draws import subset
 from moco.data.notices import counted
 from moco.data.readers import decode, stored
+from moco.data.readers.items import Rows
 from moco.data.readers.sample import Sample
 from moco.data.readers.stand_ins import StandIns
 from moco.data.readers.survey import Survey, each_file
 from moco.data.source import Spec
+from moco.data.sources.photographs import Photographs
 from moco.data.sources.stores import IMAGENET, SMALL, Images, Resident, Streamed, for_photographs, image_spec
 from moco.data.views.augment import Augmenter, needing_rgb
 from moco.errors import MocoError
@@ -59,6 +61,17 @@ def stays_resident(data: Data, spec: Spec, count: int, side: int, alike: bool) -
     needed = count * spec["channels"] * side**2 * (4 if spec.get("range") else 1)
     small = max(side, spec["size"]) <= SMALL and needed <= _RESIDENT_BYTES
     return alike and (small if data.stream is None else not data.stream)
+
+
+def streamed(files: StandIns | Rows, spec: Spec, config: Config, device: torch.device, new: bool) -> Streamed:
+    """A run without a `decoded_side`, as all of format 1 are, goes on with the pixels that it began with."""
+    if new:
+        side = {} if spec["range"] else {"decoded_side": decode.needed_side(config.augment, spec["size"])}
+        spec = for_photographs(spec, config.data) | side
+    augmenter = Augmenter(config.augment, spec, device)
+    if "decoded_side" in spec and not spec["range"]:
+        return Photographs(files, augmenter, config.data)
+    return Streamed(files, augmenter, config.data.workers)
 
 
 def _load_alike(files: StandIns, spec: Spec, side: int) -> np.ndarray | None:
@@ -135,5 +148,5 @@ def hold_images(
         if (pixels := _load_alike(files, spec, side)) is not None:
             return Resident(pixels, Augmenter(config.augment, spec, device)), spec
         stays_resident(data, spec, len(paths), side, alike=False)  # which data.stream=false refuses
-    spec = spec if like else for_photographs(spec, data)
-    return Streamed(files, Augmenter(config.augment, spec, device), data.workers), spec
+    images = streamed(files, spec, config, device, new=not like)
+    return images, images.augmenter.spec
