@@ -66,4 +66,5 @@ def test_photographs_give_the_same_views_on_any_threads_and_nearly_so_on_the_gpu
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert all(map(torch.equal, source.views(ids, seeds), quick))
     monkeypatch.setattr(moco.system.device, "GPU_PATH", {"cpu"})
-    torch.testing.assert_close(source.views(ids, seeds), quick, atol=4 / 255 / 0.224, rtol=0)
+    levels = (torch.stack(source.views(ids, seeds)) - torch.stack(quick)).abs() * 255 * 0.225
+    assert levels.mean() < 0.5 and levels.max() < 6

@@ -22,7 +22,8 @@ from moco.runs import checkpoint
 from moco.runs.folder import RunFolder
 from moco.runs.opening import build_source
 from moco.studies.evaluate import evaluate
-from tests.helpers import CPU, assert_identical, config, image_folder, refused, run, untimed, words
+from tests.distributed.launch import torchrun
+from tests.helpers import CPU, assert_identical, config, finish, image_folder, refused, run, untimed, words
 
 CLASSES = ["blue", "green", "red"]
 
@@ -297,3 +298,14 @@ def test_an_image_folder_stays_one_unless_a_table_names_its_images():
     Path("images/train/red/1.png").unlink()
     with pytest.raises(MocoError, match=r"list\.csv, line 3: the image \S+ does not exist"):
         source("images/train/red")
+
+
+def test_two_processes_share_the_caches_of_a_container_and_train_as_one_does_on_the_folder():
+    views = "data.stream=true data.size=8 train.batch_size=16 train.steps=3 augment.hue=0.1 augment.blur=0.5"
+    pair = words(pack(as_parquet), views, "data.cache=disk out=pair")
+    finish(torchrun(2, "-m", "moco", "train", *pair))
+    assert [len(list(Path("cache/moco").rglob(name))) for name in ("*.data", "*.pixels", "*.partial")] == [2, 1, 0]
+    run("data.name=folder data.root=images data.cache=none out=alone", views)
+    losses = [[row["loss"] for row in RunFolder(name).rows() if "loss" in row] for name in ("pair", "alone")]
+    assert len(losses[0]) == 3
+    np.testing.assert_allclose(*losses, rtol=1e-3)

@@ -13,15 +13,16 @@ from moco.config.schema import Config
 from moco.data.census import SPLITS, Contents, Inventory
 from moco.data.containers.annotations import classes_of, splits_of
 from moco.data.containers.container import Container
-from moco.data.content import among, file_keys, glance_keys, numbered, repeated, text_keys
+from moco.data.content import among, file_keys, glance_keys, repeated, text_keys
 from moco.data.draws import hashed
 from moco.data.format_one import STAMP
-from moco.data.holdout import Samples, divide
+from moco.data.holdout import Samples
 from moco.data.ledger import read_ledger
 from moco.data.notices import counted, some
-from moco.data.source import Source, fingerprint
+from moco.data.source import Source
+from moco.data.sources.divided import source_of
 from moco.data.sources.hold import Moments, hold_images, unreadable_rows
-from moco.data.sources.images import ImageSource
+from moco.data.sources.stores import Images
 from moco.errors import MocoError
 
 log = logging.getLogger("moco")
@@ -88,20 +89,15 @@ def open_container(
     meaning = hashed(declared, 0 if labels is None else text_keys([*classes, ""])[labels])
     samples = Samples(*_identify(container, meaning), declared, labels)
     if (unscored := (declared > 0) & (labels is None or labels < 0)).any():
-        declared = _set_aside(samples, unscored)
-    present, skipped = set(np.unique(declared).tolist()), _skipped(container, declared, config, like)
-    declared[skipped] = -1
-    if lost := present - set(np.unique(declared).tolist()):
-        raise MocoError(f"data.root: none of the {SPLITS[min(lost)]} images in {data.root} can be read.")
-    census = divide(replace(samples, declared=declared), data, by_content=True, draw_validation=labels is not None)
-    count, used = len(census.train), np.concatenate([census.train, census.scored])
-    labels = None if labels is None else labels[used]
-    groups = np.zeros(len(used), dtype=np.int8) if labels is None else labels
-    images, spec = hold_images(container.take(used), config, device, like, moments, range(count), groups)
-    scored = np.arange(count, len(used)) if len(census.scored) else None
-    # A file that stopped the run may be replaced, so files count by their place alone.
-    trained = census.train if container.has("path") else census.inventory.digests[census.train]
-    source = ImageSource(images, spec, np.arange(count), scored, labels, classes, fingerprint(trained))
-    source.census = replace(census, skipped=skipped.tolist())
-    source.content = numbered(census.contents.keys[census.train])
-    return source
+        samples = replace(samples, declared=_set_aside(samples, unscored))
+
+    def hold(used: np.ndarray, training: range) -> Images:
+        groups = np.zeros(len(used), dtype=np.int8) if labels is None else labels[used]
+        return hold_images(container.take(used), config, device, like, moments, training, groups)[0]
+
+    def identify(rows: np.ndarray) -> np.ndarray:
+        """A file that stopped the run may be replaced, so files count by their place alone."""
+        return rows if container.has("path") else samples.inventory.digests[rows]
+
+    skipped = _skipped(container, samples.declared, config, like).tolist()
+    return source_of(samples, classes, data, hold, identify, skipped)

@@ -9,14 +9,14 @@ import torch
 
 from moco.config.schema import Config
 from moco.data.census import SPLITS, Contents, Inventory
-from moco.data.content import keys_of, numbered, text_keys
+from moco.data.content import keys_of, text_keys
 from moco.data.draws import hashed
-from moco.data.holdout import Samples, divide
+from moco.data.holdout import Samples
 from moco.data.readers import decode
 from moco.data.readers.items import Rows
-from moco.data.source import Source, fingerprint
+from moco.data.source import Source
+from moco.data.sources.divided import source_of
 from moco.data.sources.hold import stays_resident, streamed
-from moco.data.sources.images import ImageSource
 from moco.data.sources.stores import IMAGENET, Images, Resident, image_spec
 from moco.data.views.augment import Augmenter
 from moco.errors import MocoError
@@ -92,10 +92,8 @@ def open_datasets(
     digests = hashed(keys, text_keys(map(str, found)), declared)
     inventory = Inventory(rows.splits, rows.split, rows.number, "item", digests)
     samples = Samples(inventory, Contents.single(keys), declared, labels)
-    census = divide(samples, config.data, by_content=True, draw_validation=labels is not None)
-    images, scored = _hold(rows, shapes, config, device, like), census.scored if len(census.scored) else None
-    source = ImageSource(
-        images, images.augmenter.spec, census.train, scored, labels, classes, fingerprint(keys[census.train])
-    )
-    source.census, source.content = census, numbered(keys[census.train])
-    return source
+
+    def hold(used: np.ndarray, _: range) -> Images:
+        return _hold(rows.take(used), [shapes[row] for row in used], config, device, like)
+
+    return source_of(samples, classes, config.data, hold, keys.__getitem__)

@@ -1,25 +1,22 @@
 """A user's own images: a folder of files, or a container."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from moco.config.schema import Config
-from moco.data.census import SPLITS, Contents
+from moco.data.census import Contents
 from moco.data.containers.finding import find_container
-from moco.data.content import numbered
 from moco.data.format_one import splits_by_content
-from moco.data.holdout import Samples, divide
+from moco.data.holdout import Samples
 from moco.data.readers import decode
 from moco.data.readers.listing import list_folder
-from moco.data.source import Source, fingerprint
+from moco.data.source import Source
 from moco.data.sources.contained import open_container
+from moco.data.sources.divided import source_of
 from moco.data.sources.hold import Moments, hold_images
-from moco.data.sources.images import ImageSource
 from moco.data.sources.lost import usable_files
 from moco.data.sources.stores import IMAGENET
 from moco.errors import MocoError
@@ -39,23 +36,14 @@ def open_folder(
         )
     files = usable_files(list_folder(data, decode.SUFFIXES), config, like)
     listing, contents = files.listing, Contents.single(files.keys, files.listing.paths)
-    declared = np.where([path in files.skipped for path in listing.paths], -1, listing.declared)
-    if lost := set(listing.declared.tolist()) - set(declared.tolist()):
-        raise MocoError(f"data.root: none of the {SPLITS[min(lost)]} images in {data.root} can be read.")
-    samples = Samples(files.inventory, contents, declared, listing.labels)
-    census = divide(samples, data, by_content, draw_validation=listing.labels is not None)
-    count, used = len(census.train), np.concatenate([census.train, census.scored])
-    paths = [listing.paths[row] for row in used]
-    images, spec = hold_images(paths, config, device, like, moments, range(count))
-    source = ImageSource(
-        images,
-        spec,
-        np.arange(count),
-        np.arange(count, len(used)) if len(census.scored) else None,
-        None if listing.labels is None else listing.labels[used],
+    return source_of(
+        Samples(files.inventory, contents, listing.declared, listing.labels),
         listing.classes,
-        fingerprint([path[len(data.root or "") :].lstrip(os.sep) for path in paths[:count]]),
+        data,
+        lambda used, training: hold_images(
+            [listing.paths[row] for row in used], config, device, like, moments, training
+        )[0],
+        lambda rows: [listing.paths[row][len(data.root or "") :].lstrip(os.sep) for row in rows],
+        [row for row, path in enumerate(listing.paths) if path in files.skipped],
+        by_content,
     )
-    source.census = replace(census, skipped=np.flatnonzero(declared < 0).tolist())
-    source.content = numbered(contents.keys[census.train]) if by_content else None
-    return source
