@@ -16,7 +16,7 @@ from tools.benchmarks import baselines
 from tools.benchmarks.cases import CASES
 from tools.benchmarks.race import Pace
 
-DEFAULT_CASES = {"cpu": [name for name in CASES if name != "gpu"], "cuda": ["gpu", "loss"]}
+DEFAULT_CASES = {"cpu": [name for name in CASES if name not in ("gpu", "opening")], "cuda": ["gpu", "loss"]}
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
-    parser.add_argument("--root", help="data.root of Fashion-MNIST, for step and refresh")
+    parser.add_argument("--root", help="data.root of Fashion-MNIST, for step and refresh; JPEGs, for stream")
     parser.add_argument("--batch", type=int, help="another batch size, for a machine with little memory")
     options = parser.parse_args()
     if set(options.cases) - set(CASES) or options.rounds < 1:

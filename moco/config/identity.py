@@ -7,7 +7,8 @@ from moco.config.parse import FIELDS, Settings, settings_of
 from moco.config.schema import Config
 
 _INCIDENTAL = (
-    "out", "data.workers", "train.device", "train.graph", "train.compile", "train.log_every", "train.checkpoint_every",
+    "out", "data.workers", "data.cache", "train.device", "train.graph", "train.compile", "train.log_every",
+    "train.checkpoint_every",
 )  # fmt: skip
 
 

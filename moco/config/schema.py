@@ -46,6 +46,8 @@ class Data(Section):
     """Side of an image view in pixels. Unset: the images' own, at most 224 (digits: 16)."""
     stream: bool | None = None
     """Read an image folder from disk at each step. Unset: yes, unless its images are small and alike."""
+    cache: Literal["auto", "memory", "disk", "none"] = "auto"
+    """Where streamed training images are kept once decoded; `auto` goes by their size. The views are the same."""
     workers: Annotated[int, Field(ge=1, le=256)] | None = None
     """Threads that decode images, in each process. Unset: its share of the cores, at most 16."""
     bad_files: Literal["stop", "skip"] = "stop"

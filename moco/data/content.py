@@ -77,11 +77,16 @@ def _state(path: str) -> bytes:
     return sha256(b"%b %d %d %d" % (os.fsencode(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).digest()
 
 
+def state_keys(paths: Sequence[str]) -> np.ndarray:
+    """Each changes when its file is touched."""
+    return _each(_state, paths)
+
+
 def _file_keys(paths: Sequence[str], digest: Callable[[str], bytes]) -> np.ndarray:
     """Many files are opened only once: their keys are kept for as long as none of them is touched."""
     if len(paths) < _CACHED_FROM:
         return _each(digest, paths)
-    name, state = f"keys{digest.__name__}-{text_keys(paths[:1])[0]:016x}", _each(_state, paths)
+    name, state = f"keys{digest.__name__}-{text_keys(paths[:1])[0]:016x}", state_keys(paths)
     with suppress(OSError):
         saved = (cache_folder() / name).read_bytes()
         if saved[:32] == sha256(state.tobytes() + saved[32:]).digest():

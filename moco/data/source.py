@@ -82,6 +82,9 @@ class Source(ABC):
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
         """The wanted views of these samples, on the device. Each row is a pure function of its id and seed."""
 
+    def expect(self, reads: int) -> None:  # noqa: B027
+        """Training is about to ask for this many samples, so it may pay to prepare them."""
+
     def request(self, ids: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         """What `make` starts from, for each view. A source that reads from disk may start now and deliver later."""
         return partial(self.views, ids, seeds)

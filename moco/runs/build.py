@@ -148,4 +148,5 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     trainer = Trainer(learner, evaluator, job, train.log_every, train.checkpoint_every)
     if saved:
         trainer.load_state_dict(saved)
+    source.expect((order.steps - trainer.step) * train.batch_size)
     return trainer

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -13,29 +12,16 @@ from pathlib import Path
 import numpy as np
 import torch
 from joblib import cpu_count
-from PIL import Image
 
 from moco.evaluation import classifiers, features
 from moco.runs.opening import build_source
 from moco.system.device import peak_memory_mb
 from tools.benchmarks import baselines, ours
 from tools.benchmarks.race import Pace, race
+from tools.benchmarks.stream import Lines, made_up, opening, stream
 
-Lines = Iterator[tuple[str, str]]
 QUEUES = (4096, 65536, 262144, 1048576)
 _CIFAR_STEPS = 50_000 // 512
-
-
-def _images(folder: Path, count: int, size: tuple[int, int]) -> Path:
-    """JPEGs that compress about as photographs do: smooth shapes with grain."""
-    random = np.random.default_rng(0)
-    (folder / "train/all").mkdir(parents=True, exist_ok=True)
-    for index in range(count):
-        coarse = Image.fromarray(random.integers(20, 235, (size[1] // 16, size[0] // 16, 3), dtype=np.uint8))
-        grain = random.integers(0, 12, (size[1], size[0], 1), dtype=np.uint8)
-        pixels = np.asarray(coarse.resize(size, Image.Resampling.BICUBIC)).clip(0, 243) + grain
-        Image.fromarray(pixels).save(folder / f"train/all/{index}.jpg", quality=90)
-    return folder
 
 
 def step(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
@@ -68,12 +54,12 @@ def refresh(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
 def _cifar(scratch: Path, extra: list[str]) -> list[str]:
     """Several of a loader's batches for each of its workers, so that it seldom starts an epoch."""
     count = 32768 if torch.cuda.is_available() else 2048
-    folder = scratch / "cifar" if (scratch / "cifar").exists() else _images(scratch / "cifar", count, (32, 32))
+    folder = scratch / "cifar" if (scratch / "cifar").exists() else made_up(scratch / "cifar", count, (32, 32))
     return ["recipe=cifar10", f"data.root={folder}", *(word for word in extra if not word.startswith("data.root="))]
 
 
 def counts(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
-    small = ["recipe=cifar10", f"data.root={_images(scratch / 'few', 512, (32, 32))}", "train.batch_size=128"]
+    small = ["recipe=cifar10", f"data.root={made_up(scratch / 'few', 512, (32, 32))}", "train.batch_size=128"]
     small.append("model.bn_group=16")  # eight groups, as in the recipe
     variants = {"": [], ", transport": ["refresh.policy=transport"], ", oldest": ["refresh.policy=oldest"]}
     for name, more in (variants | {", streamed": ["data.stream=true"]}).items():
@@ -95,7 +81,7 @@ def resnet(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
 def gpu(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     """One race, so that its contenders compile at the same time."""
     words, workers, device = _cifar(scratch, extra), min(16, cpu_count()), pace.device
-    photographs = _images(scratch / "imagenet", 512, (256, 256))
+    photographs = made_up(scratch / "imagenet", 512, (256, 256))
     imagenet = ["recipe=imagenet_v2", f"data.root={photographs}", "data.stream=false", *words[2:]]
     variants = {
         "cifar10": words,
@@ -149,28 +135,8 @@ def loss(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
             )
 
 
-def stream(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
-    cpu = Pace(torch.device("cpu"), pace.rounds, pace.seconds)
-    for size in ((2000, 1500), (500, 375)):
-        folder = _images(scratch / f"photos{size[0]}", 16, size)
-        words = [
-            "recipe=imagenet_v2",
-            f"data.root={folder}",
-            "train.batch_size=16",
-            "model.bn_group=16",
-            "data.workers=1",
-        ]
-        contenders = {
-            "ours": partial(ours.views, words, cpu.device),
-            "theirs": partial(baselines.views, str(folder / "train"), 16),
-        }
-        laps = race(contenders, cpu, one_core=True)
-        figures = f"{laps['ours'].rate:.0f} images/s, {laps['ours'].over(laps['theirs'])} {baselines.NAME}"
-        yield f"Two 224-pixel views of {size[0]}×{size[1]} JPEGs, one core", figures
-
-
 def startup(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
-    folders = [_images(scratch / f"count{count}", count, (32, 32)) for count in (2000, 20_000)]
+    folders = [made_up(scratch / f"count{count}", count, (32, 32)) for count in (2000, 20_000)]
     for streamed in (False, True):
         times: dict[Path, list[float]] = {folder: [] for folder in folders}
         for folder in folders * 3:
@@ -219,4 +185,6 @@ def evaluation(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
         yield f"kNN, prototypes and probe on {count:,} × 256 features", f"{memory:.0f} MB extra"
 
 
-CASES = {case.__name__: case for case in (counts, step, refresh, resnet, loss, stream, startup, evaluation, gpu)}
+CASES = {
+    case.__name__: case for case in (counts, step, refresh, resnet, loss, stream, opening, startup, evaluation, gpu)
+}

@@ -99,6 +99,7 @@ def views(words: list[str], device: torch.device) -> Work:
     config = settings(words, device)
     tune_process(device, config.train.precision)
     source, size = build_source(config, device), config.train.batch_size
+    source.expect(1_000_000 * size)
     planner, steps = Planner(source, Order([np.arange(source.size)], size, 0, 1_000_000), device), itertools.count()
 
     def step() -> None:

@@ -38,15 +38,16 @@ class Lap:
         return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def _timed(step: Callable[[], Any], seconds: float, device: torch.device) -> float:
-    """Steps a second."""
-    began, count = time.perf_counter(), 0
-    while not count or time.perf_counter() - began < seconds:
+def _timed(step: Callable[[], Any], seconds: float, device: torch.device, one_core: bool = False) -> float:
+    """Steps a second. On one core that is a second of CPU time, which other programs do not take from."""
+    clock = time.process_time if one_core else time.perf_counter
+    began, count = clock(), 0
+    while not count or clock() - began < seconds:
         step()
         count += 1
     if device.type == "cuda":
         torch.cuda.synchronize()
-    return count / (time.perf_counter() - began)
+    return count / (clock() - began)
 
 
 def _contend(setup: Setup, pace: Pace, one_core: bool, lead_in: int, pipe: Connection) -> None:
@@ -61,7 +62,7 @@ def _contend(setup: Setup, pace: Pace, one_core: bool, lead_in: int, pipe: Conne
     while pipe.recv():
         for _ in range(lead_in):  # uses up what loaders fetched while the others ran
             _timed(step, 0, pace.device)
-        pipe.send((samples * _timed(step, pace.seconds, pace.device), peak_memory_mb(pace.device)))
+        pipe.send((samples * _timed(step, pace.seconds, pace.device, one_core), peak_memory_mb(pace.device)))
 
 
 def race(contenders: dict[str, Setup], pace: Pace, one_core: bool = False, lead_in: int = 0) -> dict[str, Lap]:

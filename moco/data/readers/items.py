@@ -1,5 +1,6 @@
 """The items of map-style data sets, such as torchvision's and Hugging Face's, as 8-bit images and labels."""
 
+import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -69,6 +70,11 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.split)
+
+    def take(self, rows: np.ndarray) -> "Rows":
+        some = copy.copy(self)
+        some.split, some.number = self.split[rows], self.number[rows]
+        return some
 
     def _fields(self, item: Any) -> tuple[Any, Any]:
         if not isinstance(item, Mapping):

@@ -79,6 +79,9 @@ class Captions(Source):
             class_names=prompts,
         )
 
+    def expect(self, reads: int) -> None:
+        self._images.expect(self._rows, reads)
+
     def request(self, ids: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         images = self._images.request(self._rows[ids], {0: seeds[0]}) if 0 in seeds else list
         return lambda: [*images(), *(self._captions(ids) for view in seeds if view)]

@@ -35,6 +35,9 @@ class ImageSource(Source):
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
         return self.images.request(self.rows[ids], seeds)()
 
+    def expect(self, reads: int) -> None:
+        self.images.expect(self.rows, reads)
+
     def request(self, ids: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         return self.images.fetch(self.rows[ids], seeds)
 

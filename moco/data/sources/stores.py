@@ -80,6 +80,9 @@ class Images(ABC):
     def image(self, row: int) -> Image.Image:
         """Whole, for a foreign transform."""
 
+    def expect(self, rows: np.ndarray, reads: int) -> None:  # noqa: B027
+        """Training is about to read these rows, `reads` times in all."""
+
     def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         """Finished views."""
         fetching = self.fetch(rows, seeds)

@@ -151,6 +151,10 @@ class Augmenter:
         boxes = draw_boxes(seeds, shape[0], shape[1], self.augment, anywhere) if shape else np.empty((len(seeds), 0))
         return np.column_stack([*columns, boxes]).astype(np.float32)
 
+    def steps(self, table: Tensor, view: int) -> list[tuple[Any, Tensor]]:
+        """The operations after the crop, each with its columns of a table that has no others."""
+        return list(zip(self._operations[view], table.split(self._widths[view], 1))) if self._widths[view] else []
+
     def _transform(self, images: Tensor, table: Tensor, view: int) -> Tensor:
         widths = self._widths[view]
         *parameters, boxes = table[..., None, None].split([*widths, table.shape[1] - sum(widths)], 1)
