@@ -159,6 +159,10 @@ class Augmenter:
             boxes[:, 2:4] -= spare
         return np.column_stack([*columns, boxes]).astype(np.float32)
 
+    def steps(self, table: Tensor, view: int) -> list[tuple[Any, Tensor]]:
+        """The operations after the crop, each with its columns of a table that has no others."""
+        return list(zip(self._operations[view], table.split(self._widths[view], 1))) if self._widths[view] else []
+
     def _transform(self, images: Tensor, table: Tensor, view: int) -> Tensor:
         size, view = self.size // (2 if view > 1 else 1), int(view == 1)
         widths = self._widths[view]
