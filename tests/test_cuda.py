@@ -9,6 +9,7 @@ import torch
 from moco import FeatureBucket, info_nce
 from moco.commands.main import main
 from moco.runs.folder import RunFolder
+from tests.data.test_on_gpu import check_photographs, check_the_crop_kernel
 from tests.distributed.launch import torchrun
 from tests.fixtures import RECIPES, recipe_words
 from tests.helpers import finish, image_folder, run, take_steps, trainer, words
@@ -36,6 +37,7 @@ def losses(name):
 def test_the_kernels_match_float64():
     check_kernels(GPU)
     check_a_long_group_far_from_zero(GPU)
+    check_the_crop_kernel(GPU)
 
 
 @pytest.mark.parametrize("dim", [128, 300, 1100])
@@ -43,6 +45,11 @@ def test_the_loss_matches_the_textbook(dim):
     torch.set_float32_matmul_precision("highest")
     tensors, options = problem(256, 70_000, dim, torch.float32, "cuda")
     assert_matches_textbook(info_nce, tensors, 0.07, options, 1e-3)
+
+
+@pytest.mark.parametrize("cache", ["none", "memory"])
+def test_photographs_decoded_and_cropped_there_are_the_hosts(cache):
+    check_photographs(GPU, cache)
 
 
 def test_a_bucket_follows_its_owner_to_the_gpu():
@@ -81,7 +88,7 @@ def test_the_demo_learns_and_can_be_evaluated(case):
     assert summary["captured"] and summary["knn"] > summary["knn_untrained"] + 2
 
 
-@pytest.mark.parametrize("name", ["moco", "fp16", "oldest", "streamed"])
+@pytest.mark.parametrize("name", ["moco", "fp16", "oldest", "streamed", "fast"])
 def test_the_host_does_not_wait_between_logged_steps(name):
     image_folder(Path("images"))
     learner = trainer(LONG, CAPTURED[name], device=GPU).learner

@@ -70,6 +70,7 @@ def shared_memory(kernel, kinds, constants, capability):
 
 @pytest.mark.parametrize(("capability", "kilobytes"), [(86, 99), (90, 227)], ids=["ampere", "hopper"])
 def test_the_kernels_compile_within_the_shared_memory(capability, kilobytes, monkeypatch, tmp_path):
+    from moco.data.views.crop_kernel import crop_kernel
     from moco.losses import kernel
     from moco.models import norm_kernel
 
@@ -88,6 +89,8 @@ def test_the_kernels_compile_within_the_shared_memory(capability, kilobytes, mon
         kinds = ["*bf16"] + ["*fp32"] * 6 + ["fp32"] * 2 + ["i32"] * 4
         constants = {"BACKWARD": backward, "GROUPS": 8, "SPANS": 128}
         used.append(shared_memory(norm_kernel.statistics_kernel, kinds, constants, capability))
+    constants = {"CHANNELS": 3, "BICUBIC": True, "PIXELS": 256}
+    used.append(shared_memory(crop_kernel, ["*i64", "*u8", "i32"], constants, capability))
     assert max(used) <= kilobytes * 1024, used
 
 

@@ -10,6 +10,7 @@ from moco.distributed.collectives import world_size
 from moco.distributed.job import Job
 from moco.errors import MocoError, Stopped
 from moco.evaluation.evaluator import Evaluator
+from moco.system.device import Stopwatch
 from moco.system.signals import StopRequest
 from moco.training.pace import Pace
 from moco.training.step import Learner
@@ -23,6 +24,7 @@ class Trainer:
         self.order, self.log_every, self.checkpoint_every = learner.planner.order, log_every, checkpoint_every
         self._evaluated = evaluator.steps(self.order)
         self.step, self.pace = 0, Pace()
+        self._waiting = Stopwatch(learner.device)
         self.scores: Row = {}
         self._captured = False  # before this launch
         # A row waits here for its evaluation, which a signal may cut short.
@@ -60,13 +62,13 @@ class Trainer:
     def _advance(self, plans: Iterator[Plan], save: Callable[[], None]) -> None:
         began = time.perf_counter()
         try:
-            plan = next(plans)
+            with self._waiting.running():  # the device's wait: a host that is steps ahead of it may wait freely
+                plan = next(plans)
         except MocoError:  # such as a file that has gone; the steps so far are sound
             if world_size() == 1:  # other ranks would not come to the checkpoint
                 self.learner.check()
                 save()
             raise
-        waited = time.perf_counter() - began
         done = self.step + 1
         plan.logged = (
             done % self.log_every == 0
@@ -76,10 +78,10 @@ class Trainer:
         )
         outcome = self.learner.step(plan)
         metrics = self.learner.read(outcome) if plan.logged else {}
-        self.pace.add(len(plan.ids), time.perf_counter() - began, waited)
+        self.pace.add(len(plan.ids), time.perf_counter() - began)
         self.step = done
         if plan.logged:
-            self._pending = {"step": done, **metrics, **self.pace.since_last_row()}
+            self._pending = {"step": done, **metrics, **self.pace.since_last_row(self._waiting.seconds)}
 
     def _flush(self, record: Callable[[Row, Row], None], poll: Callable[[], None]) -> None:
         if self._pending is None:

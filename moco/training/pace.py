@@ -14,17 +14,18 @@ class Pace:
 
     def __post_init__(self) -> None:
         self._steps = 0
-        self._window = (0, 0.0, 0.0)  # samples, seconds and seconds of waiting since the last row
+        self._window, self._waited = (0, 0.0), 0.0  # samples and seconds since the last row, and the wait until then
 
-    def add(self, samples: int, seconds: float, waited: float) -> None:
+    def add(self, samples: int, seconds: float) -> None:
         self._steps += 1
         self.samples, self.seconds = self.samples + samples, self.seconds + seconds
         if self._steps > _WARM_UP_STEPS:
             self.warm_samples, self.warm_seconds = self.warm_samples + samples, self.warm_seconds + seconds
-        self._window = (self._window[0] + samples, self._window[1] + seconds, self._window[2] + waited)
+        self._window = (self._window[0] + samples, self._window[1] + seconds)
 
-    def since_last_row(self) -> dict[str, float]:
-        (samples, seconds, waited), self._window = self._window, (0, 0.0, 0.0)
+    def since_last_row(self, waited_in_all: float) -> dict[str, float]:
+        (samples, seconds), self._window = self._window, (0, 0.0)
+        waited, self._waited = waited_in_all - self._waited, waited_in_all
         return {"samples_per_second": samples / seconds, "data_wait": waited / seconds, "train_seconds": self.seconds}
 
     def overall(self) -> dict[str, float]:

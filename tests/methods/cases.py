@@ -15,6 +15,7 @@ METHODS = {
     "supcon_queue": "method.name=supcon",
     "cpl": "method.name=cpl queue.kind=bank queue.sample=12 refresh.policy=transport",
     "conpl": "method.name=conpl queue.kind=bank",
+    "fast": "method.loss=sce train.optimizer=muon augment.strength=1,0 method.momentum_to=1",
     "pairs": "method.name=pairs",
     "clip": "method.name=clip",
     "continual": "method.name=cpl queue.kind=bank continual.tasks=3 train.steps=null train.epochs=2 "

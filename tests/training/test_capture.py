@@ -18,6 +18,7 @@ LONG = "train.steps=60 train.batch_size=16 data.size=8 staleness.every=0 train.l
 CAPTURED = {name: case for name, case in CASES.items() if name not in ("hardest", "full")} | {
     "continual": CASES["continual"].replace("epochs=2", "epochs=30"),
     "streamed": "data.name=folder data.root=images data.stream=true queue.size=40 refresh.policy=oldest",
+    "muon_fp16": "train.precision=fp16 train.optimizer=muon",
     "filling": "queue.size=2000 queue.delay=2 refresh.policy=moments train.optimizer=adamw",
     "filling_transport": "queue.size=2000 queue.init=random refresh.policy=transport train.precision=bf16",
     "fp16": "train.precision=fp16 method.symmetric=true refresh.policy=transport refresh.every=2",

@@ -23,7 +23,7 @@ def gpu_path(monkeypatch):
 
 def test_compiled_encoders_and_augmentation_train_alike(monkeypatch, data, caplog):
     monkeypatch.setattr(torch, "compile", partial(compile_with, backend="aot_eager"))
-    augment = " ".join(f"augment.{name}={value}" for name, value in EVERYTHING)
+    augment = " ".join(f"augment.{name}={value}".replace(" ", "") for name, value in EVERYTHING)
     case = f"data.name=folder data.root={data}/captions queue.size=32 train.lr=0.003 refresh.policy=transport"
     plain, compiled = (trainer(case, augment, f"train.compile={on}") for on in (False, True))
     for expected, row in zip(take_steps(plain, 2), take_steps(compiled, 2)):
@@ -42,7 +42,8 @@ def test_a_compiler_that_fails_is_named_and_passed_over(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CAPTURED if "filling" not in name and name not in ("streamed", "fp16", "continual")]
+    "name",
+    [name for name in CAPTURED if not any(word in name for word in ("filling", "streamed", "fp16", "continual"))],
 )
 def test_a_logged_step_traces_with_no_graph_break(name):
     """All but the backward pass and the optimiser, which the recordings cover."""
@@ -63,7 +64,7 @@ def test_a_logged_step_traces_with_no_graph_break(name):
 def test_only_a_long_run_on_a_gpu_is_compiled_unasked():
     from tests.helpers import config
 
-    planner = trainer("train.steps=2000000").learner.planner
+    planner = trainer("train.steps=5000000").learner.planner
     assert not _compiles(config(), planner, 0)
     planner.device = torch.device("cuda")
-    assert _compiles(config(), planner, 0) and not _compiles(config(), planner, 1_900_000)
+    assert _compiles(config(), planner, 0) and not _compiles(config(), planner, 4_900_000)

@@ -20,7 +20,7 @@ SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
     ".ppm", ".pgm", ".pbm", ".pnm", *extras.SUFFIXES,
 )  # fmt: skip
-_SLACK = 1.5  # to resize by less would cost more than it saves
+SLACK = 1.5  # to resize by less would cost more than it saves
 
 
 def _eight_bit(image: Image.Image, channels: int) -> Image.Image:
@@ -72,7 +72,7 @@ def bounded(path: Sample, spec: Spec) -> np.ndarray:
     """(H, W, C) bytes. A short side well above `decoded_side` is brought down to it."""
     side = spec["decoded_side"]
     image = decode(path, spec["channels"], side, spec)
-    if min(image.size) > _SLACK * side:
+    if min(image.size) > SLACK * side:
         size = tuple(-(-length * side // min(image.size)) for length in image.size)
         image = image.resize(size, Image.Resampling.BICUBIC, None, 3)  # type: ignore[arg-type]
     return np.atleast_3d(np.asarray(image))

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from moco.data.readers.sample import Sample, content_of
-from moco.data.readers.stored import orientation
+from moco.data.readers.stored import orientation_of
 
 
 @cache
@@ -41,8 +41,9 @@ def whole_file(sample: Sample) -> bytearray | None:
 def suits_a_gpu(file: bytearray, longest_short_side: float) -> bool:
     """Baseline, in colour, upright, and not so large that the host would decode it at a smaller scale."""
     image = Image.open(io.BytesIO(file), formats=["JPEG"])
-    usual = image.format == "JPEG" and image.mode == "RGB" and not image.info.get("progressive")
-    return usual and image.info.get("adobe_transform", 1) == 1 and min(image.size) <= longest_short_side and orientation(image) == 1
+    colour = image.mode == "RGB" and image.info.get("adobe_transform", 1) == 1  # stored as YCbCr
+    baseline = image.format == "JPEG" and not image.info.get("progressive")
+    return colour and baseline and min(image.size) <= longest_short_side and orientation_of(image) == 1
 
 
 def decoder_trial(device: torch.device) -> tuple[list[Tensor], list[Tensor]]:

@@ -36,7 +36,7 @@ class BadImage(MocoError):
     pass
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # a malformed tag can fail in any way, and takes nothing from the pixels
@@ -95,7 +95,7 @@ class Plain:
         if shortest:
             self.image.draft(None, (shortest, shortest))
         self.image.load()
-        turn = _TURNS.get(_orientation(self.image))
+        turn = _TURNS.get(orientation_of(self.image))
         return self.image if turn is None else self.image.transpose(turn)
 
 
@@ -119,7 +119,7 @@ class _Picture(Plain):
         bands = np.moveaxis(png_decode(self.file.read()), 2, 0)
         if len(bands) in (2, 4):  # on white
             bands = 65535 - (65535 - bands[:-1]) * (bands[-1] / 65535)
-        return _upright(bands, _orientation(self.image))
+        return _upright(bands, orientation_of(self.image))
 
     def _ppm(self) -> np.ndarray:
         tiles: Any = self.image.tile

@@ -21,6 +21,7 @@ from moco.data.sources.photographs import Photographs
 from moco.data.sources.stores import IMAGENET, SMALL, Images, Resident, Streamed, for_photographs, image_spec
 from moco.data.views.augment import Augmenter, needing_rgb
 from moco.errors import MocoError
+from moco.system.kernels import has_triton
 
 log = logging.getLogger("moco")
 Moments = tuple[list[float], list[float]]
@@ -70,6 +71,11 @@ def streamed(files: StandIns | Rows, spec: Spec, config: Config, device: torch.d
         spec = for_photographs(spec, config.data) | side
     augmenter = Augmenter(config.augment, spec, device)
     if "decoded_side" in spec and not spec["range"]:
+        if has_triton(device):
+            from moco.data.sources import on_gpu
+
+            if on_gpu.crops_there(augmenter):
+                return on_gpu.OnGpu(files, augmenter, config.data)
         return Photographs(files, augmenter, config.data)
     return Streamed(files, augmenter, config.data.workers)
 

@@ -41,8 +41,9 @@ class OnGpu(Photographs):
         self.device, self._aside = augmenter.device, Aside(augmenter.device)
         self._thread = ThreadPoolExecutor(1, "crop")
         self._kept: Tensor | None = None  # the pixels of `decoded`
-        decodes = isinstance(files, StandIns) and augmenter.channels == 3 and trusted("JPEG", jpeg.decoder_trial, self.device)
-        self._routes = np.zeros(len(files.paths), np.int8) if decodes and isinstance(files, StandIns) else None
+        self._routes: np.ndarray | None = None  # for each file, once it has been seen
+        if isinstance(files, StandIns) and augmenter.channels == 3 and trusted("JPEG", jpeg.decoder_trial, self.device):
+            self._routes = np.full(len(files.paths), _UNKNOWN, np.int8)
 
     def expect(self, rows: np.ndarray, reads: int) -> None:
         super().expect(rows, reads)
@@ -71,7 +72,8 @@ class OnGpu(Photographs):
         return [part.view(array.shape) for part, array in zip(upload(packed, self.device).split(sizes), arrays)]
 
     def _images(self, rows: np.ndarray, read: list[Read]) -> list[Tensor]:
-        files, arrays = [one for one in read if isinstance(one, bytearray)], [one for one in read if isinstance(one, np.ndarray)]
+        files = [one for one in read if isinstance(one, bytearray)]
+        arrays = [one for one in read if isinstance(one, np.ndarray)]
         try:
             decoded = iter(jpeg.decode_batch(files, self.device) if files else [])
         except RuntimeError:  # it does not say at which file

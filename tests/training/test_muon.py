@@ -1,0 +1,51 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+from moco.training.muon import Muon, matrices
+from moco.training.optimizer import Optimizer
+
+
+def network():
+    layers = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(8, 20), nn.Tanh(), nn.Linear(20, 12)
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+def optimizer_of(model, scaled=False):
+    muon = Muon(matrices(model.modules()), 0.5, 0.1, torch.float32)
+    return Optimizer(model.parameters(), "muon", 0.01, scaled, muon=muon)
+
+
+def test_muon_is_torchs_on_flattened_kernels_with_sgd_for_the_rest():
+    ours = network()
+    theirs, before = deepcopy(ours), deepcopy(ours)
+    hidden = [theirs[index].weight for index in (1, 3, 5)]
+    flat = [nn.Parameter(weight.detach().flatten(1).clone()) for weight in hidden]
+    muon = torch.optim.Muon(flat, 0.02, weight_decay=0.1, momentum=0.9)
+    rest = [p for p in theirs.parameters() if all(p is not weight for weight in hidden)]
+    sgd, optimizer = torch.optim.SGD(rest, 0.04, 0.9, weight_decay=0.01), optimizer_of(ours)
+    for _ in range(4):
+        slopes = [torch.randn_like(parameter) for parameter in ours.parameters()]
+        losses = [sum((p * slope).sum() for p, slope in zip(model.parameters(), slopes)) for model in (ours, theirs)]
+        optimizer.step(losses[0], torch.tensor(0.04))
+        theirs.zero_grad()
+        losses[1].backward()
+        for matrix, weight in zip(flat, hidden):
+            matrix.grad = weight.grad.flatten(1)
+        muon.step(), sgd.step()
+        for matrix, weight in zip(flat, hidden):
+            weight.data.copy_(matrix.view(weight.shape))
+    for found, expected, start in zip(ours.parameters(), theirs.parameters(), before.parameters()):
+        assert (found - expected).norm() < 0.04 * (expected - start).norm()  # torch iterates in bfloat16
+
+
+def test_an_overflow_leaves_weights_and_momentum_as_they_were():
+    model, inputs = network(), torch.randn(8, 3, 5, 5)
+    optimizer = optimizer_of(model, scaled=True)
+    optimizer.step(model(inputs).square().mean(), torch.tensor(0.04))
+    before = deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+    optimizer.step(model(inputs).square().mean() * torch.inf, torch.tensor(0.04))
+    torch.testing.assert_close([model.state_dict(), optimizer.state_dict()["state"]], before, rtol=0, atol=0)
+    assert optimizer.scaler.get_scale() == pytest.approx(2**15)
