@@ -48,7 +48,8 @@ def blend(image: np.ndarray, weights: list[float]) -> np.ndarray:
 def shift_hue(image: np.ndarray, turns: list[float]) -> np.ndarray:
     if not turns[0]:
         return image
-    hsv = cv2.cvtColor(image.astype(np.float32), cv2.COLOR_RGB2HSV)  # in bytes, a step of hue is up to six levels
+    # In bytes, one step of hue would be up to six levels.
+    hsv: np.ndarray = cv2.cvtColor(image.astype(np.float32), cv2.COLOR_RGB2HSV)
     hsv[..., 0] += 360 * (turns[0] - math.floor(turns[0]))
     return cv2.convertScaleAbs(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB))
 
