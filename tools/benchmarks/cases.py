@@ -1,4 +1,4 @@
-"""Each benchmark yields lines of a table. Image contents do not affect speed, so folders are made up on the spot."""
+"""Each benchmark yields lines of a table. Folders of images are made up on the spot."""
 
 import subprocess
 import sys
