@@ -7,7 +7,7 @@ from moco.commands.arguments import path
 
 def declare(parser: ArgumentParser) -> None:
     parser.add_argument("run", type=path, metavar="RUN")
-    parser.add_argument("out", type=path, metavar="OUT.safetensors")
+    parser.add_argument("out", type=path, metavar="OUT.safetensors|DIR", help="DIR: for sentence-transformers")
 
 
 def run(options: Namespace) -> None:

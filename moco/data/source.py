@@ -74,6 +74,7 @@ class Source(ABC):
     # (size, views), int64 from 0: equal numbers mark equal content. One column serves where the views are of one thing.
     # None: no content repeats.
     content: np.ndarray | None = None
+    answers: np.ndarray | None = None  # (M, 2) in the numbers of `content`: each question and right passage, if needed
     census: Census | None = None  # what was read, and which of it is trained on and scored
     descriptions: Items | None = None  # labelled texts that say what the classes mean
     benchmark: Benchmark | None = None  # only where there is held-out data with real answers

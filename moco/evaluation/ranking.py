@@ -26,6 +26,7 @@ def ranking_scores(ranked: Iterable[tuple[Tensor, Tensor]], with_map: bool = Fal
         discount = (ranks <= 10) / (ranks + 1).log2()
         found = {f"recall_at_{cut}": hits[:, :cut].amax(1) for cut in CUTS}
         found["ndcg_at_10"] = (hits @ discount) / ((ranks <= wanted).float() @ discount)
+        found["mrr_at_10"] = (hits / ranks)[:, :10].amax(1)
         if with_map:
             found["map_at_r"] = (hits * hits.cumsum(1) / ranks * (ranks <= wanted)).sum(1) / wanted[:, 0]
         for name, values in found.items():

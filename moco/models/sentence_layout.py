@@ -9,7 +9,7 @@ from moco.models.pooling import ACTIVATIONS, POOLINGS
 from moco.system.pretrained import model_file
 
 # Older folders have a flag for each mode. Their results are joined in this order.
-_FLAGS = {
+FLAGS = {
     "cls_token": "cls",
     "max_tokens": "max",
     "mean_tokens": "mean",
@@ -26,6 +26,12 @@ class Layout:
     prompts: dict[str, str] = field(default_factory=dict)
     pools_prompt: bool = True
     lower_case: bool = False
+
+    @property
+    def prefixes(self) -> dict[str, str]:
+        """The prompts that sentence-transformers takes for `encode_query` and `encode_document`."""
+        passage = next((self.prompts[use] for use in ("document", "passage", "corpus") if use in self.prompts), "")
+        return {"query": self.prompts.get("query", ""), "passage": passage}
 
 
 def _json(name: str, file: str) -> Any:
@@ -54,9 +60,7 @@ def _read(name: str) -> Layout:
     pooling, *dense = settings = [_json(name, f"{folder}/config.json") for folder in folders]
     if None in settings:
         raise ValueError(f"{folders[settings.index(None)]}/config.json is missing")
-    modes = pooling.get("pooling_mode") or [
-        mode for flag, mode in _FLAGS.items() if pooling.get(f"pooling_mode_{flag}")
-    ]
+    modes = pooling.get("pooling_mode") or [mode for flag, mode in FLAGS.items() if pooling.get(f"pooling_mode_{flag}")]
     modes = [modes] if isinstance(modes, str) else modes or ["mean"]
     if unknown := set(modes) - POOLINGS.keys():
         raise NotImplementedError(f"the pooling {min(unknown)}")

@@ -3,18 +3,23 @@
 import json
 import logging
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save
 from torch import Tensor, nn
 
 from moco.config import plugins, registry
 from moco.config.parse import as_saved, from_saved
 from moco.data.source import Spec
-from moco.errors import MocoError
+from moco.data.sources.tokens import load_tokenizer
+from moco.errors import MocoError, first_line
 from moco.models.backbones import blank_input, create_backbone
+from moco.models.sentence_folder import write_sentence_folder
+from moco.models.text import TextBackbone
 from moco.runs.start import backbone_name
-from moco.runs.trained import load_trained
+from moco.runs.trained import Trained, load_trained
 from moco.runs.weights import description_in, load_exactly, read_export, stock_model
 from moco.system.files import atomic, require_new
 from moco.system.formats import FORMAT
@@ -31,12 +36,33 @@ def _write(path: Path, module: nn.Module, metadata: dict[str, str]) -> None:
     log.info("Wrote %s", path)
 
 
+def _export_folder(trained: Trained, out: Path) -> None:
+    """It ends in the layer that the run is scored on, and so gives the features of `moco embed`."""
+    config, tower = trained.config, trained.encoder.tower(0)
+    if not isinstance(tower.backbone, TextBackbone):
+        raise MocoError(f"{out} must end in .safetensors. Only a model of text alone is exported as a folder.")
+    head = tower.head if config.eval.layer == "head" else nn.Identity()
+    tokenizer, most = load_tokenizer(config.model.backbone)
+    limit, prefixes = min(config.data.max_tokens, most), trained.inputs[0].get("prefixes", {})
+    try:
+        with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as partial:
+            (folder := Path(partial, out.name)).mkdir()
+            write_sentence_folder(folder, tower.backbone, head, tokenizer, limit, prefixes, config.method.similarity)
+            require_new(out)
+            folder.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise MocoError(f"Cannot write {out}: {first_line(error)}") from error
+    log.info("Wrote %s, which SentenceTransformer(%r) loads.", out, str(out))
+
+
 def export(run: Path, out: Path) -> None:
-    """One file a tower. Two towers match only through their heads, so those go into a third file."""
-    if out.suffix.lower() != ".safetensors":
-        raise MocoError(f"{out} must end in .safetensors.")
     require_new(out)
     trained = load_trained(run, {}, {"train.device": "cpu"})
+    (_export_files if out.suffix.lower() == ".safetensors" else _export_folder)(trained, out)
+
+
+def _export_files(trained: Trained, out: Path) -> None:
+    """One file a tower. Two towers match only through their heads, so those go into a third file."""
     config, towers = trained.config, [trained.encoder.tower(view) for view in range(len(trained.inputs))]
     paths = [out, out.with_suffix(".second.safetensors")][: len(towers)]
     heads = nn.ModuleDict({name: tower.head for name, tower in zip(("first", "second"), towers)})

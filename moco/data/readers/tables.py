@@ -16,15 +16,16 @@ from moco.config.schema import Columns
 from moco.data.notices import counted, some
 from moco.data.readers.delimited import OPENING, Delimited, Row, error_at, filled, read_text
 from moco.data.readers.numbers import is_number
-from moco.data.readers.parquet import read_parquet
+from moco.data.readers.parquet import opened, read_parquet
 from moco.data.readers.records import Record, Table, table_of
 from moco.errors import MocoError
 
-__all__ = ["SUFFIXES", "Record", "is_tabbed", "read_lines", "read_table"]
+__all__ = ["SUFFIXES", "Record", "has_column", "is_tabbed", "read_lines", "read_table"]
 
 log = logging.getLogger("moco")
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
 _SEPARATORS = "\t;|,"  # commas last, since they also stand inside sentences and numbers
+_JSON = (".jsonl", ".ndjson", ".json")
 _NUMERIC = ("score", "rating")
 _ROWS_AT_ONCE = 1 << 16
 Names = dict[str, str]  # for each `columns.*` setting that is wanted, its value
@@ -173,11 +174,22 @@ def read_table(
     names = {role: getattr(columns, role) for role in (*optional, *required)}  # the later wins a name
     if path.suffix.lower() == ".parquet":
         return read_parquet(path, names, required)
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+    if path.suffix.lower() not in _JSON:
         return _delimited(path, names, required, columns.order, headless)
     unread: dict[str, None] = {}
     table = _gather(path, _objects(path, names, unread), list(names))
     return _announce(table, [names[role] for role in names if table.has(role)], list(unread))
+
+
+def has_column(path: Path, name: str) -> bool:
+    """Whether a table's header, or the first object of JSON Lines, has this name."""
+    if path.suffix.lower() == ".parquet":
+        with opened(path) as file:
+            return name.casefold() in map(str.casefold, file.schema_arrow.names)
+    if path.suffix.lower() in _JSON:
+        return any(cells for _, cells in islice(_objects(path, {name: name}, {}), 1))
+    text = read_text(path)
+    return bool(_find_header([Delimited(path, text, separator) for separator in _SEPARATORS], {name: name}, [name]))
 
 
 def is_tabbed(text: str, columns: Columns) -> bool:
