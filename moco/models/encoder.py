@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moco.errors import MocoError
 from moco.losses.logits import precise, unit
-from moco.models.batchnorm import Grouping, group_batchnorm
+from moco.models.batchnorm import GroupedBatchNorm, Grouping, group_batchnorm
+from moco.models.pieces import in_pieces
 from moco.system.private import foreach
 from moco.system.seeding import torch_seeded
 
@@ -33,10 +35,10 @@ class Tower(nn.Module):
 
 
 Seeds = Sequence[int] | np.ndarray
-Run = Callable[[Tower, Tensor], Tensor]
+Run = Callable[[nn.Module, Tensor], Tensor]
 
 
-def run_tower(tower: Tower, inputs: Tensor) -> Tensor:
+def run_tower(tower: nn.Module, inputs: Tensor) -> Tensor:
     return tower(inputs)
 
 
@@ -63,6 +65,7 @@ class Encoder(nn.Module):
         self.grouping = Grouping()
         self.run: Run = run_tower  # for the first tower; it may be replaced by a compiled one
         self.encoded = 0  # rows so far, stored views apart
+        self.piece: int | None = None  # the most rows that a backbone takes at once
         group_batchnorm(self, self.grouping)
         self._has_dropout = [any(map(_drops, tower.modules())) for tower in towers]
 
@@ -76,21 +79,57 @@ class Encoder(nn.Module):
     def _autocast(self, inputs: Tensor) -> torch.autocast:
         return torch.autocast(inputs.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
+    def limit(self, rows: int | None, share: int) -> None:
+        """Backbones take at most `rows` at once from now on. `share` is this rank's part of a batch."""
+        layers = [layer for view in (0, 1) for layer in self.tower(view).backbone.modules()]
+        normalises = any(isinstance(layer, GroupedBatchNorm) for layer in layers)
+        if rows is None or not rows % self.group_size or not (normalises or self.has_dropout):
+            self.piece = rows
+        elif rows < share:
+            raise MocoError(
+                f"train.micro_batch={rows} would cut the groups of {self.group_size} samples that share "
+                f"{'BatchNorm statistics' if normalises else 'a dropout seed'}. "
+                "Make it a multiple of model.bn_group, which you can lower."
+            )
+
+    def _pass(
+        self, run: Run, module: nn.Module, inputs: Tensor, seeds: Seeds, view: int, total: int, first: int = 0
+    ) -> Tensor:
+        """`inputs` begin at the batch's group `first`. The batch's first `total` groups move the running statistics."""
+        grouping, size = self.grouping, self.group_size
+        grouping.groups, grouping.first, grouping.total = len(inputs) // size, first, total
+        with self._autocast(inputs):
+            if not self._has_dropout[-1 if view else 0]:
+                return run(module, inputs) if self.tower(view) is self.towers[0] else module(inputs)
+            grouping.groups, parts = min(1, grouping.groups), []
+            for index, part in enumerate(inputs.split(size)):
+                grouping.first = first + index
+                with torch_seeded(int(seeds[index * size]), inputs.device):
+                    parts.append(module(part))
+            return torch.cat(parts)
+
+    def _pass_in_pieces(self, run: Run, inputs: Tensor, seeds: Seeds, view: int, total: int, each: int) -> Tensor:
+        """The head is small, and takes the whole batch. Only the replay is compiled: it is alike for every piece."""
+        tower = self.tower(view)
+
+        def encode(rows: slice) -> Tensor:
+            first = rows.start // self.group_size
+            return self._pass(run_tower, tower.backbone, inputs[rows], seeds[rows], view, total, first)
+
+        def replay(rows: slice) -> Tensor:
+            self.encoded += len(inputs[rows])
+            return self._pass(run, tower.backbone, inputs[rows], seeds[rows], view, 0)
+
+        features = in_pieces(encode, replay, len(inputs), each, [inputs, *tower.backbone.parameters()])
+        return self._pass(run_tower, nn.Sequential(tower.head, tower.predictor), features, seeds, view, total)
+
     def _run(self, run: Run, inputs: Tensor, seeds: Seeds, view: int, tracked: int) -> Tensor:
         """The first `tracked` rows move BatchNorm's running statistics."""
-        tower, grouping, size = self.tower(view), self.grouping, self.group_size
-        groups, total = len(inputs) // size, math.ceil(tracked / size)
-        grouping.groups, grouping.first, grouping.total = groups, 0, total
-        with self._autocast(inputs):
-            if self._has_dropout[-1 if view else 0]:
-                grouping.groups = min(1, groups)
-                parts = []
-                for grouping.first, part in enumerate(inputs.split(size)):
-                    with torch_seeded(int(seeds[grouping.first * size]), inputs.device):
-                        parts.append(tower(part))
-                output = torch.cat(parts)
-            else:
-                output = run(tower, inputs) if tower is self.towers[0] else tower(inputs)
+        total = math.ceil(tracked / self.group_size)
+        if self.piece and self.piece < len(inputs):
+            output = self._pass_in_pieces(run, inputs, seeds, view, total, self.piece)
+        else:
+            output = self._pass(run, self.tower(view), inputs, seeds, view, total)
         return unit(output) if self.normalise else precise(output)
 
     def forward(self, inputs: Tensor, seeds: Seeds, view: int = 0, track: bool = True, riders: int = 0) -> Tensor:
@@ -111,7 +150,7 @@ class Encoder(nn.Module):
         """Features for evaluation, not normalised. Call it in evaluation mode."""
         tower = self.tower(view)
         with self._autocast(inputs):
-            features = tower.backbone(inputs)
+            features = torch.cat([tower.backbone(part) for part in inputs.split(self.piece or len(inputs))])
             return precise(tower.head(features) if layer == "head" else features)
 
     def momentum_copy(self) -> "Encoder":
