@@ -1,4 +1,4 @@
-"""A text tower as a folder that sentence-transformers loads, in the layout that all its releases read."""
+"""A text tower as a folder that sentence-transformers loads, in the layout of the published models."""
 
 import json
 from collections.abc import Iterator

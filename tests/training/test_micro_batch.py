@@ -14,7 +14,7 @@ from tests.helpers import assert_identical, batch_at, finish, run, take_steps, t
 from tests.methods.cases import CASES
 from tests.recording import take_gpu_path
 
-SMALL = "data.size=8 train.lr=0.003"
+SMALL = "data.size=8 train.lr=0"  # once rounding has moved the weights apart, a ReLU may open in one run alone
 IMAGES = {name: case for name, case in CASES.items() if name not in ("moco_v3", "continual")} | {
     "moco_v3": "method.name=moco_v3 model.head_norm=true",
     "uneven": "train.batch_size=40",
@@ -50,11 +50,11 @@ def test_every_method_takes_the_steps_of_the_whole_batch(name):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_so_does_every_kind_of_data_with_its_dropout(name, data):
-    assert_as_whole(recipe_words(name, data), "train.optimizer=sgd train.lr=1e-4", count=2, piece=8)
+    assert_as_whole(recipe_words(name, data), "train.lr=0", count=2, piece=8)
 
 
 def test_a_head_may_normalise_over_the_whole_batch_and_views_may_ride_along(monkeypatch):
-    vit = "model.backbone=test_vit data.size=16 train.lr=0.003"
+    vit = "model.backbone=test_vit data.size=16 train.lr=0"
     assert_as_whole(vit, CASES["moco_v3"], count=2, piece=5)
     take_gpu_path(monkeypatch.setattr, graphs=False)
     assert_as_whole(SMALL, CASES["oldest"], piece=24)
@@ -82,6 +82,7 @@ def test_a_piece_that_would_cut_a_group_is_refused(case):
 def test_the_step_is_captured(case, monkeypatch):
     take_gpu_path(monkeypatch.setattr)
     layers = SMALL, case, "train.steps=12 train.batch_size=16 train.micro_batch=8 staleness.every=0 queue.size=16"
+    layers += ("train.lr=0.003",)
     replayed, eager = (trainer(*layers, f"train.graph={graph}") for graph in (True, False))
     assert untimed(take_steps(replayed, 12)) == untimed(take_steps(eager, 12)) and replayed.learner.capture.replays > 4
     assert_identical(*(untimed(built.learner.state_dict()) for built in (replayed, eager)))

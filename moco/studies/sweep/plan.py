@@ -29,7 +29,7 @@ class Trial:
         return describe(self.values) or "the only trial"
 
 
-def _sweep_folder(name: str, grid: Grid) -> Path:
+def sweep_folder(name: str, grid: Grid) -> Path:
     if len(grid.get("out", ())) > 1:
         raise MocoError("out is the folder of the whole sweep, and takes one value.")
     # Named for the keys and not their values, so that adding a value finds the finished trials.
@@ -47,7 +47,7 @@ def _sweep_folder(name: str, grid: Grid) -> Path:
 def plan(
     name: str, grid: Grid, processes: int, can_validate: Callable[[Config], bool] = lambda config: True
 ) -> tuple[Path, list[Trial]]:
-    root = _sweep_folder(name, grid)
+    root = sweep_folder(name, grid)
     if RunFolder(root).config_file.exists():
         raise MocoError(f"{root} is a run folder. Choose another `out` for the sweep.")
     existing = {path.name.rpartition("-")[2]: path for path in root.glob("*-*") if path.is_dir()}

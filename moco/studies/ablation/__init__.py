@@ -1,0 +1,1 @@
+"""`moco ablate`: a recipe beside its controls."""
