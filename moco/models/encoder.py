@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from moco.errors import MocoError
 from moco.losses.logits import precise, unit
 from moco.models.batchnorm import GroupedBatchNorm, Grouping, group_batchnorm
+from moco.models.fused import fused
 from moco.models.pieces import in_pieces
 from moco.system.private import foreach
 from moco.system.seeding import torch_seeded
@@ -31,14 +32,14 @@ class Tower(nn.Module):
         self.backbone, self.head, self.predictor = backbone, head, predictor or nn.Identity()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.predictor(self.head(self.backbone(inputs)))
+        return fused(self.predictor, fused(self.head, fused(self.backbone, inputs)))
 
 
 Seeds = Sequence[int] | np.ndarray
-Run = Callable[[nn.Module, Tensor], Tensor]
+Run = Callable[[Tower, Tensor], Tensor]
 
 
-def run_tower(tower: nn.Module, inputs: Tensor) -> Tensor:
+def run_tower(tower: Tower, inputs: Tensor) -> Tensor:
     return tower(inputs)
 
 
@@ -93,7 +94,7 @@ class Encoder(nn.Module):
             )
 
     def _pass(
-        self, run: Run, module: nn.Module, inputs: Tensor, seeds: Seeds, view: int, total: int, first: int = 0
+        self, run: Run, module: Tower, inputs: Tensor, seeds: Seeds, view: int, total: int, first: int = 0
     ) -> Tensor:
         """`inputs` begin at the batch's group `first`. The batch's first `total` groups move the running statistics."""
         grouping, size = self.grouping, self.group_size
@@ -111,17 +112,18 @@ class Encoder(nn.Module):
     def _pass_in_pieces(self, run: Run, inputs: Tensor, seeds: Seeds, view: int, total: int, each: int) -> Tensor:
         """The head is small, and takes the whole batch. Only the replay is compiled: it is alike for every piece."""
         tower = self.tower(view)
+        backbone, head = Tower(tower.backbone, nn.Identity()), Tower(nn.Identity(), tower.head, tower.predictor)
 
         def encode(rows: slice) -> Tensor:
             first = rows.start // self.group_size
-            return self._pass(run_tower, tower.backbone, inputs[rows], seeds[rows], view, total, first)
+            return self._pass(run_tower, backbone, inputs[rows], seeds[rows], view, total, first)
 
         def replay(rows: slice) -> Tensor:
             self.encoded += len(inputs[rows])
-            return self._pass(run, tower.backbone, inputs[rows], seeds[rows], view, 0)
+            return self._pass(run, backbone, inputs[rows], seeds[rows], view, 0)
 
-        features = in_pieces(encode, replay, len(inputs), each, [inputs, *tower.backbone.parameters()])
-        return self._pass(run_tower, nn.Sequential(tower.head, tower.predictor), features, seeds, view, total)
+        features = in_pieces(encode, replay, len(inputs), each, [inputs, *backbone.parameters()])
+        return self._pass(run_tower, head, features, seeds, view, total)
 
     def _run(self, run: Run, inputs: Tensor, seeds: Seeds, view: int, tracked: int) -> Tensor:
         """The first `tracked` rows move BatchNorm's running statistics."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from moco.config.parse import amend
 from moco.config.rules import label_user
-from moco.config.schema import Config
+from moco.config.schema import Config, Train
 from moco.data.ledger import require_same_data, require_unseen
 from moco.data.order import Order
 from moco.data.plan import Planner
@@ -27,6 +27,7 @@ from moco.methods.method import Method
 from moco.methods.two_views import TwoViews
 from moco.models.backbones import feature_width
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
+from moco.models.fused import already_fused
 from moco.runs.opening import build_source
 from moco.runs.parts import Parts
 from moco.runs.start import start_backbone
@@ -34,12 +35,13 @@ from moco.system.device import DTYPES, choose_precision, on_gpu_path
 from moco.system.seeding import seeded
 from moco.training.compiled import Compiled
 from moco.training.loop import Trainer
+from moco.training.muon import Muon, matrices
 from moco.training.optimizer import Optimizer
-from moco.training.schedule import learning_rate
+from moco.training.schedule import rates
 from moco.training.step import Learner
 
 log = logging.getLogger("moco")
-_REPAYS_COMPILING = 1e10  # input values still to come on one rank: 65 epochs of CIFAR, or 66,000 views of 224 pixels
+_REPAYS_COMPILING = 3e10  # input values still to come on one rank: 196 epochs of CIFAR, or 200,000 views of 224 pixels
 
 
 def with_precision(config: Config, device: torch.device) -> Config:
@@ -93,24 +95,35 @@ def _compiles(config: Config, planner: Planner, done: int) -> bool:
     return planner.device.type == "cuda" and values >= _REPAYS_COMPILING and each >= config.group_size
 
 
+def _optimizer(train: Train, method: Method) -> Optimizer:
+    apart, towers = train.backbone_lr is not None or train.head_steps > 0, method.encoder.towers
+    backbone = [p for tower in towers for p in tower.get_submodule("backbone").parameters()] if apart else []
+    scaled, muon = train.precision == "fp16", None
+    if train.optimizer == "muon":
+        dtype = torch.bfloat16 if train.precision == "bf16" else torch.float32
+        muon = Muon(matrices(method.modules()), train.lr and train.muon_lr / train.lr, train.muon_decay, dtype)
+    return Optimizer(method.parameters(), train.optimizer, train.weight_decay, scaled, backbone, train.clip, muon)
+
+
 def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, done: int = 0) -> Learner:
     train, method = config.train, build_method(config, encoder, planner)
-    optimizer = Optimizer(method.parameters(), train.optimizer, train.weight_decay, scaled=train.precision == "fp16")
+    optimizer = _optimizer(train, method)
     foreign = [str(part) for part in config.step_parts if not part.traits.capturable and part.foreign]
     learner = Learner(
         method,
         planner,
         optimizer,
-        lambda step: learning_rate(train, planner.order.stage(step), step),
+        lambda step: rates(train, planner.order.stage(step), step),
         job,
         train.graph,
         foreign,
     )
     if _compiles(config, planner, done):
-        log.info("The first steps take a minute or two: they are compiled. train.compile=false skips that.")
-        compiled = Compiled(run_tower, "the encoder")
-        for copy in (module for module in method.modules() if isinstance(module, Encoder)):
-            copy.run = compiled
+        log.info("The first steps take longer: they are compiled. train.compile=false skips that.")
+        if train.compile is True or not already_fused(encoder.tower(0).backbone):
+            compiled = Compiled(run_tower, "the encoder")
+            for copy in (module for module in method.modules() if isinstance(module, Encoder)):
+                copy.run = compiled
         if on_gpu_path(planner.device):  # there the cost is the number of kernels; a CPU gains little
             learner.make = Compiled(learner.make, "augmentation")
     return learner
@@ -148,4 +161,5 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     trainer = Trainer(learner, evaluator, job, train.log_every, train.checkpoint_every)
     if saved:
         trainer.load_state_dict(saved)
+    source.expect((order.steps - trainer.step) * train.batch_size)
     return trainer
