@@ -17,6 +17,8 @@ from tests.fixtures import WORDS, text_model, write_csv
 from tests.helpers import CPU, batch_at, config, refused, run, take_steps, trainer, words
 from tests.methods.test_resume import assert_resumes_exactly
 
+PLAIN = "recipe=simcse data.name=questions eval.layer=head"
+
 
 def text(number):
     return " ".join(WORDS[int(digit)] for digit in f"{number:03}")
@@ -29,10 +31,7 @@ def write_questions(data):
     test = [(text(300 + i // 2), text(400 + i), text(500) * (i == 3)) for i in range(24)]
     for split, rows in (("train", train), ("test", test)):
         write_csv(Path(f"d/{split}.csv"), [("text", "second", "negative"), *rows])
-    return (
-        f"recipe=retrieval data.root=d model.backbone={data}/bert eval.metrics=recall_at_10 train.batch_size=16 "
-        "method.name=pairs"
-    )
+    return f"{PLAIN} data.root=d model.backbone={data}/bert eval.metrics=recall_at_10 train.batch_size=16"
 
 
 @pytest.fixture
@@ -45,8 +44,8 @@ def same_tokens(found, texts, data):
     return torch.equal(found, wanted)
 
 
-def test_a_run_resumes_exactly_and_is_scored(recipe, monkeypatch):
-    assert_resumes_exactly(monkeypatch, recipe)
+def test_the_recipe_resumes_exactly_and_is_scored(recipe, monkeypatch):
+    assert_resumes_exactly(monkeypatch, f"{recipe} recipe=retrieval".removeprefix(PLAIN))
     summary = json.loads(Path("whole/summary.json").read_text())
     assert 0 < summary["recall_at_1"] + 1e-9 <= summary["mrr_at_10"] + 1e-9 <= summary["recall_at_10"] + 1e-9
     assert {"ndcg_at_10", "mrr_at_10_untrained"} <= summary.keys()
@@ -57,8 +56,7 @@ def test_no_right_passage_of_a_question_is_its_negative(data):
     rows = [(text(i), text(100 + i + j)) for i in range(4) for j in (0, 1)]
     write_csv(Path("t.csv"), [("text", "second"), *rows])
     text_model(Path("plain"), dropout=0.0)
-    layers = "recipe=retrieval data.root=t.csv model.backbone=plain train.batch_size=8 method.name=pairs"
-    built = trainer(layers, "negatives.strategy=batch negatives.count=null method.temperature=0.5")
+    built = trainer(PLAIN, "data.root=t.csv model.backbone=plain train.batch_size=8 method.temperature=0.5")
     batch, method = batch_at(built, 0), built.learner.method
     pairs = [rows[index] for index in batch.plan.ids]
     linked = torch.tensor([[(q, other) in rows or (asked, p) in rows for asked, other in pairs] for q, p in pairs])

@@ -1,6 +1,7 @@
 """`train.micro_batch` against the whole batch: the loss, every gradient, and the state that a step leaves."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -98,3 +99,14 @@ def test_two_processes_in_pieces_are_one_with_the_whole_batch():
     whole = torch.load(RunFolder("whole").checkpoint)
     for part in (first["method"], whole["method"]), (first["optimizer"]["state"], whole["optimizer"]["state"]):
         torch.testing.assert_close(*part, atol=5e-5, rtol=1e-3)
+
+
+def test_the_replay_is_compiled_once(monkeypatch):
+    graphs = []
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    compiled, plain = (steps((SMALL, f"train.micro_batch=8 train.compile={on}"), 2) for on in (True, False))
+    torch.testing.assert_close(compiled[1:], plain[1:], atol=5e-5, rtol=1e-3)
+    assert len(graphs) == 1
