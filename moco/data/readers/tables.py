@@ -201,7 +201,7 @@ def is_tabbed(text: str, columns: Columns) -> bool:
     return bool(np.mean(["\t" in line for _, line in _lines(text)] or [False]) > 0.5)
 
 
-def read_lines(path: Path, text: str, optional: Sequence[str]) -> Table:
+def read_lines(path: Path, text: str, optional: Sequence[str], role: str = "text") -> Table:
     """A text on each line. The `optional` columns are empty."""
-    rows = ((number, {"text": line}) for number, line in _lines(text))
-    return _announce(_gather(path, rows, (*optional, "text")), ["text"], [])
+    rows = ((number, {role: line}) for number, line in _lines(text))
+    return _announce(_gather(path, rows, (*optional, role)), ["text"], [])

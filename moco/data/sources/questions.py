@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.config.schema import Columns, Config
+from moco.config.schema import Config
 from moco.data.content import numbered, text_keys
 from moco.data.draws import hashed
 from moco.data.holdout import Samples, divide
 from moco.data.notices import counted
+from moco.data.readers.delimited import read_text
 from moco.data.readers.records import Table, distinct
 from moco.data.readers.splits import contents_of, joined, read_splits
-from moco.data.readers.tables import has_column, read_table
+from moco.data.readers.tables import has_column, is_tabbed, read_lines, read_table
 from moco.data.source import Retrieval, Seeds, Source, fingerprint
-from moco.data.sources.sentences import read_sentences
 from moco.data.sources.tokens import Tokens, text_spec
 from moco.errors import MocoError
 
@@ -29,8 +29,12 @@ def _read_corpus(path: Path, config: Config) -> Table:
     """Its passages stand in the column that the pairs have them in, or else in `text`."""
     if not path.is_file():
         raise MocoError(f"data.corpus: {path} is not a file. Name a table of passages, or a .txt with one a line.")
-    column = config.columns.second if has_column(path, config.columns.second) else "text"
-    return read_sentences(path, config.model_copy(update={"columns": Columns(text=column)}))
+    columns = config.columns
+    if path.suffix.lower() == ".txt" and not is_tabbed(text := read_text(path), columns):
+        return read_lines(path, text, (), "second")
+    if not has_column(path, columns.second) and has_column(path, "text"):
+        columns = columns.model_copy(update={"second": "text"})
+    return read_table(path, columns, ("second",))
 
 
 def _read(config: Config) -> tuple[Table, Samples, list[str]]:
@@ -53,7 +57,7 @@ def _read(config: Config) -> tuple[Table, Samples, list[str]]:
         log.info("%d of %d pairs score at least data.min_score=%g.", (declared >= 0).sum(), len(table), data.min_score)
     if extra:  # its rows are in no split, but a run notices when they change
         corpus = _read_corpus(extra, config)
-        passages = corpus.texts("text")
+        passages = corpus.texts("second")
         inventory, declared = inventory + corpus.inventory(), np.concatenate([declared, np.full(len(corpus), -1)])
     contents = contents_of(table, {column: table.keys(column) for column in _PAIR}, data)
     return table, Samples(inventory, contents, declared), passages
