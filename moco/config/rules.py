@@ -20,6 +20,9 @@ def _data_conflicts(config: Config) -> Iterator[str]:
         yield f"data.root would be ignored, since data.name is {data.name}. For your own images use the folder recipe."
     if source.root == "needed" and not data.root:
         yield f"data.name={data.name} needs data.root, the path of your data."
+    for key in ("query_prefix", "passage_prefix", "corpus"):
+        if getattr(data, key) and not source.prefixes:
+            yield f"data.{key} needs data.name={_having('data.name', 'prefixes')}."
     if (data.mean is None) != (data.std is None):
         yield "Set data.mean and data.std together."
     if data.range is not None and not (len(data.range) == 2 and data.range[0] < data.range[1]):

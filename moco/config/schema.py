@@ -68,6 +68,12 @@ class Data(Section):
     """Longer texts are cut to this many tokens."""
     prompted: bool = False
     """The texts already hold the prompts that a sentence-transformers model asks for."""
+    query_prefix: str | None = None
+    """Put before each question, such as `"query: "`. Unset: what the weights declare or were trained with."""
+    passage_prefix: str | None = None
+    """The same for each passage."""
+    corpus: str | None = None
+    """A file of more passages for held-out questions to search."""
     min_score: float | None = None
     """Train only on sentence pairs or ratings that score at least this."""
     prompt: str = "{}"
@@ -298,6 +304,8 @@ class Train(Section):
     """Train for this many steps instead."""
     batch_size: Annotated[int, Field(ge=2, le=2**20)] = 128
     """The global batch, whatever the number of processes."""
+    micro_batch: Count | None = None
+    """Most samples in a backbone at once, in each process. The loss and gradient stay those of the whole batch."""
     optimizer: Literal["sgd", "adamw", "lars", "muon"] = "sgd"
     """SGD, LARS and Muon use momentum 0.9. `muon` is for convolutions and linear layers, with SGD for the rest."""
     lr: Amount = 0.06

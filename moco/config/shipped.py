@@ -24,6 +24,15 @@ for _name, _class in (("sentences", "Sentences"), ("sentence-pairs", "SentencePa
         tasks=["similarity"],
         scored_pairs=True,
     )
+_ship(
+    "source",
+    "questions",
+    "data.sources.questions:Questions",
+    input="text",
+    root="needed",
+    tasks=["retrieval"],
+    prefixes=True,
+)
 _ship("source", "relations", "data.sources.relations:Relations", input="text", root="needed", descriptions=True)
 _ship(
     "source",

@@ -46,6 +46,7 @@ class Traits(BaseModel):
     towers: int = 1
     grey: bool = False
     scored_pairs: bool = False  # a table without a header is two texts and a score
+    prefixes: bool = False  # of questions and passages: takes `data.corpus`, and a prefix for either side
 
     # Sources and metrics
     tasks: tuple[Literal["classes", "similarity", "retrieval", "prompts"], ...] = ("classes",)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moco.losses.answers import Answers
 from moco.losses.logits import same
 
 
@@ -50,6 +51,7 @@ class Selection:
     count: int | None = None
     mined: bool = False
     skip: int = 0
+    answers: Answers | None = None  # with `same_id`, a question's other right passages are no negatives either
 
     @property
     def by_id_alone(self) -> bool:
@@ -59,6 +61,8 @@ class Selection:
         found = {}
         if self.same_id:
             found["id"] = same(anchors.ids, candidates.ids)
+            if self.answers is not None:
+                found["id"] |= self.answers.between(anchors.ids, candidates.ids)
         if self.same_label:
             found["label"] = same(anchors.labels, candidates.labels)
         return found

@@ -10,6 +10,7 @@ import torch
 from moco.config.schema import Config
 from moco.data.plan import Planner
 from moco.errors import MocoError
+from moco.losses.answers import Answers
 from moco.losses.selection import Selection
 from moco.losses.stored import ForEachQuery
 from moco.memory.bucket import FeatureBucket
@@ -47,6 +48,7 @@ class Parts:
     @cached_property
     def contrast(self) -> Contrast:
         config, negatives = self._config, self._config.negatives
+        answers = self._planner.source.answers
         selection = Selection(
             same_id=config.queue.mask_same_id,
             same_label=negatives.mask_same_label,
@@ -55,6 +57,7 @@ class Parts:
             count=negatives.count,
             mined=negatives.strategy == "mined",
             skip=negatives.skip,
+            answers=None if answers is None else Answers(upload(answers, self.device)),
         )
         half = self.encoder.normalise and self.encoder.dtype != torch.float32
         own_key = self.labelled and not self._bank and not config.two_views
