@@ -11,11 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 _PROGRAMS = 1024  # that sum: a few for each multiprocessor
+_TILES = 8  # for each of them at least, or adding up its lanes would cost more than reading
 
 
 def layout(channels: int) -> dict[str, int]:
     width = min(64, triton.next_power_of_2(channels))
-    return {"WIDTH": width, "ROWS": 4096 // width, "num_warps": 8}
+    return {"WIDTH": width, "ROWS": 2048 // width, "num_warps": 4}
 
 
 @triton.jit
@@ -157,7 +158,7 @@ class _Pass:
     ) -> None:
         """`backward` is the first kernel's `upstream`, `output`, `passed` and `moments`."""
         most, rows, given = max(1, _PROGRAMS // self.padded), self.tile["ROWS"], backward or (None,) * 4
-        span = triton.cdiv(self.count, triton.cdiv(most, self.blocks) * rows) * rows
+        span = max(_TILES, triton.cdiv(self.count, triton.cdiv(most, self.blocks) * rows)) * rows
         spans, sums = triton.cdiv(self.count, span), self.found.new_empty(2, self.channels, self.groups, most)
         sums_kernel[spans * self.blocks, self.groups](
             self.input, *given, *self.affine, sums, self.count, span, self.channels,

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -24,7 +24,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Device types that take the code written for GPUs: few, large operations, and no value read back. That code is right
 # on a CPU too, only slower, so tests and benchmarks add "cpu".
 GPU_PATH = {"cuda"}
-recording = threading.Lock()  # held while a step is rehearsed or recorded, and by other threads while they use the GPU
+LANES = 4  # threads that may prepare data on a GPU at once
+_lanes = threading.Semaphore(LANES)
 
 
 def on_gpu_path(device: torch.device) -> bool:
@@ -101,30 +102,41 @@ def beside(work: Callable[[], T], device: torch.device, overlap: bool = True) ->
     return join
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Keeps other threads off the GPU, while a step is rehearsed or recorded."""
+    with ExitStack() as held:
+        for _ in range(LANES):
+            held.enter_context(_lanes)
+        yield
+
+
 class Aside:
-    """For a thread that prepares tensors on a GPU while steps run."""
+    """For threads that prepare tensors on a GPU while steps run. Each has a stream, which goes before the step's."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._stream = device, torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self.device, self._own, self._on_gpu = device, threading.local(), device.type == "cuda"
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """Ends once the GPU has done the work."""
-        with recording, torch.cuda.stream(self._stream):
+        if not hasattr(self._own, "stream"):
+            self._own.stream = torch.cuda.Stream(self.device, priority=-1) if self._on_gpu else None
+        with _lanes, torch.cuda.stream(self._own.stream):
             yield
-            if self._stream is not None:
+            if self._on_gpu:
                 done = torch.cuda.Event(blocking=True)
-                done.record(self._stream)
+                done.record()
                 done.synchronize()
 
     def handed_over(self, tensor: Tensor) -> Tensor:
         """Call this in the thread that will use it."""
-        if self._stream is not None:
+        if self._on_gpu:
             tensor.record_stream(torch.cuda.current_stream(self.device))
         return tensor
 
     def free_bytes(self) -> float:
-        return math.inf if self._stream is None else torch.cuda.mem_get_info(self.device)[0]
+        return torch.cuda.mem_get_info(self.device)[0] if self._on_gpu else math.inf
 
 
 def device_name(device: torch.device) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moco.system.device import recording
+from moco.system.device import alone
 
 
 @contextmanager
@@ -39,7 +39,7 @@ class CudaGraphs:
 
     def rehearse(self, step: Callable[[], Any]) -> tuple[Any, str | None]:
         """Run the step, and say where it waited for the GPU. That would break a recording midway, which is messy."""
-        with recording, warnings.catch_warnings(record=True) as caught:
+        with alone(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             before = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("warn")
@@ -53,7 +53,7 @@ class CudaGraphs:
     def record(self, step: Callable[[], Any]) -> Callable[[], Any]:
         """A function that replays the step and returns its result, always in the same tensors."""
         graph = torch.cuda.CUDAGraph()
-        with recording, _no_collection(), torch.cuda.stream(self.stream):
+        with alone(), _no_collection(), torch.cuda.stream(self.stream):
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()  # a graph's pool cannot take what eager steps have left cached
             # Other threads go on meanwhile: those that read data, and NCCL's watchdog.

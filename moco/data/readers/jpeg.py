@@ -23,22 +23,25 @@ def _decoder() -> Callable[..., Any]:
     return decode_jpeg
 
 
-def decode_batch(files: list[bytearray], device: torch.device) -> list[Tensor]:
+def decode_batch(files: list[bytes], device: torch.device) -> list[Tensor]:
     """Each (H, W, 3)."""
-    images = _decoder()([torch.frombuffer(file, dtype=torch.uint8) for file in files], mode="RGB", device=device)
+    sizes = [len(file) for file in files]
+    packed = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")  # or each copy would wait
+    np.concatenate([np.frombuffer(file, np.uint8) for file in files], out=packed.numpy())
+    images = _decoder()(list(packed.split(sizes)), mode="RGB", device=device)
     return [image.permute(1, 2, 0) for image in images]
 
 
-def whole_file(sample: Sample) -> bytearray | None:
+def whole_file(sample: Sample) -> bytes | None:
     """Its bytes, if it begins and ends as a JPEG does. A GPU would fill in one that is cut short."""
     if isinstance(content := content_of(sample), np.ndarray):
         return None
     with content:
-        file = bytearray(content.read())
+        file = content.read()
     return file if file.startswith(b"\xff\xd8") and file.endswith(b"\xff\xd9") else None
 
 
-def suits_a_gpu(file: bytearray, longest_short_side: float) -> bool:
+def suits_a_gpu(file: bytes, longest_short_side: float) -> bool:
     """Baseline, in colour, upright, and not so large that the host would decode it at a smaller scale."""
     image = Image.open(io.BytesIO(file), formats=["JPEG"])
     colour = image.mode == "RGB" and image.info.get("adobe_transform", 1) == 1  # stored as YCbCr
@@ -49,4 +52,4 @@ def suits_a_gpu(file: bytearray, longest_short_side: float) -> bool:
 def decoder_trial(device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
     coarse, file = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8), io.BytesIO()
     Image.fromarray(coarse).resize((131, 97), Image.Resampling.BICUBIC).save(file, "JPEG")
-    return [decode_batch([bytearray(file.getvalue())], device)[0].cpu()], [torch.tensor(np.asarray(Image.open(file)))]
+    return [decode_batch([file.getvalue()], device)[0].cpu()], [torch.tensor(np.asarray(Image.open(file)))]
