@@ -1,18 +1,23 @@
 """Sends each row of a run to its folder, the terminal and W&B. Only rank 0 has one."""
 
 import logging
+from pathlib import Path
 
 from moco.config.schema import Config
+from moco.runs.export import export
 from moco.runs.folder import Row, RunFolder
 from moco.runs.progress import Display, describe_scores
 from moco.runs.remote import Remote
+from moco.runs.sheets.neighbours import neighbours_sheet
+from moco.runs.sheets.views import views_sheet
+from moco.training.step import Learner
 
 log = logging.getLogger("moco")
 
 
 class Recorder:
     def __init__(self, config: Config, folder: RunFolder, first_step: int, steps: int, saved: Row) -> None:
-        self.folder = folder
+        self.config, self.folder = config, folder
         folder.rewind_metrics(saved.get("metrics_bytes", 0))
         self.remote = Remote(config, folder.path, saved.get("wandb_id"))
         if self.remote.id != saved.get("wandb_id"):  # as under a sweep agent, whose new run lacks the rows so far
@@ -26,6 +31,23 @@ class Recorder:
         self.display.show(row)
         if scores:
             log.info("step %d%s  %s", row["step"], "" if row["step"] else " (untrained)", describe_scores(scores))
+
+    def show_views(self, learner: Learner) -> None:
+        if "views" in self.config.wandb.upload:
+            self.remote.sheet("views", lambda: views_sheet(self.config, learner))
+
+    def publish(self, learner: Learner) -> None:
+        """Once the run is finished and saved."""
+
+        def write(folder: Path) -> None:
+            log.info("Exporting the backbone for W&B.")
+            export(self.folder.path, folder / "backbone.safetensors")
+
+        if "neighbours" in self.config.wandb.upload:
+            source, encoder = learner.planner.source, learner.method.encoder
+            self.remote.sheet("neighbours", lambda: neighbours_sheet(self.config, source, encoder.eval()))
+        if "export" in self.config.wandb.upload:
+            self.remote.model(write)
 
     def state_dict(self) -> Row:
         return {"metrics_bytes": self.folder.sync_metrics(), "wandb_id": self.remote.id}

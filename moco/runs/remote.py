@@ -2,16 +2,20 @@
 
 import logging
 import os
+import re
 import shlex
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from moco.config.parse import settings_of
 from moco.config.schema import Config
+from moco.errors import first_line
 from moco.runs.folder import Row, RunFolder
+from moco.runs.sheets.sheet import Sheet, drawn
 
 log = logging.getLogger("moco")
 _PATIENCE = 60  # seconds, for starting and for finishing
@@ -102,6 +106,14 @@ class Remote:
             log.warning("W&B failed (%s). The run goes on, and its folder has every metric.", error)
             self.finish(failed=True)
 
+    @contextmanager
+    def _trying(self, name: str) -> Iterator[None]:
+        """The metrics still go up where an extra does not."""
+        try:
+            yield
+        except Exception as error:
+            log.warning("W&B did not get the %s (%s).", name, first_line(error))
+
     def log(self, row: Row) -> None:
         if self._run:
             with self._tolerating():
@@ -115,6 +127,24 @@ class Remote:
                 self._run.log(
                     {name: wandb.Table(columns=columns, data=[[row.get(c) for c in columns] for row in rows])}
                 )
+
+    def sheet(self, name: str, make: Callable[[], Sheet]) -> None:
+        if self._run:
+            import wandb
+
+            with self._trying(name):
+                self._run.log({name: wandb.Image(drawn(make()))})
+
+    def model(self, write: Callable[[Path], None]) -> None:
+        """What `write` puts into a folder, as an artifact. W&B takes a copy, and uploads from that."""
+        if self._run:
+            import wandb
+
+            with self._trying("export"), tempfile.TemporaryDirectory() as folder:
+                write(Path(folder))
+                artifact = wandb.Artifact(re.sub(r"[^\w.-]", "_", f"backbone-{self.id}", flags=re.ASCII), "model")
+                artifact.add_dir(folder, skip_cache=True)
+                self._run.log_artifact(artifact)
 
     def finish(self, summary: Row | None = None, failed: bool = False) -> None:
         run: Any = self._run

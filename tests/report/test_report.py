@@ -193,7 +193,7 @@ onload = () => document.body.textContent = JSON.stringify([...document.querySele
   const page = frame.contentDocument, images = [...page.images];
   return {overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
           drawn: images.filter(image => image.naturalWidth > 0).length, images: images.length,
-          columns: new Set(images.map(image => image.x)).size};
+          columns: new Set([...page.querySelectorAll("figure img")].map(image => image.x)).size};
 }));</script>"""
 
 

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -7,13 +8,15 @@ from unittest.mock import MagicMock
 
 import pytest
 import wandb
+from PIL import Image
+from safetensors.torch import load
 
 from moco.commands.main import main
 from moco.errors import MocoError
 from moco.runs import checkpoint
 from moco.runs.folder import RunFolder
 from moco.runs.recorder import Recorder
-from tests.helpers import config, finish, run, start, words
+from tests.helpers import assert_identical, config, finish, run, start, words
 from tests.tracking.wandb_server import wandb_server
 
 # Prints what the real client made of our settings and its own. Each argument is one launch of the same run.
@@ -180,3 +183,30 @@ def test_only_a_new_wandb_run_is_sent_the_rows_from_before_a_resume(client, save
     folder.append({"step": 2})
     Recorder(config(), folder, 1, 6, saved).close(None)
     assert logged(client) == repeated
+
+
+def test_by_default_neither_samples_nor_weights_leave_the_machine(client):
+    run("out=run")
+    assert logged(client) == RunFolder("run").rows()
+    client.init.return_value.log_artifact.assert_not_called()
+
+
+def test_an_upload_that_fails_costs_no_metrics(client, caplog, monkeypatch):
+    monkeypatch.setattr(wandb, "Image", MagicMock(side_effect=OSError("full")))
+    summary = run("out=run wandb.upload=views,neighbours")
+    assert logged(client) == RunFolder("run").rows() and "did not get the views (full)" in caplog.text
+    client.init.return_value.summary.update.assert_called_once_with(summary)
+
+
+def test_the_server_gets_the_views_the_neighbours_and_the_export_and_training_is_the_same():
+    with wandb_server(uploads := {}) as (address, history):
+        asked = words("out=run wandb.mode=online wandb.upload=views,neighbours,export")
+        output = finish(start("-m", "moco", "train", *asked, WANDB_BASE_URL=address, WANDB_API_KEY="0" * 40))
+    assert "W&B" not in output.replace("backbone for W&B", "") and "committed" in uploads
+    rows = [json.loads(line) for line in history.values()]
+    for name in ("views", "neighbours"):
+        (path,) = [row[name]["path"] for row in rows if name in row]
+        assert Image.open(io.BytesIO(uploads[path])).width > 900
+    run("out=plain wandb.mode=disabled")
+    assert main(["export", "plain", "plain.safetensors"]) == 0
+    assert_identical(load(uploads["artifact/backbone.safetensors"]), load(Path("plain.safetensors").read_bytes()))

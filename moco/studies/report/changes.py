@@ -33,13 +33,13 @@ class Change:
 
 
 def changes(arms: list[Arm], metric: str) -> list[Change]:
-    """In the order of the grid, among the arms that have a score on the same split."""
+    """In the order of the grid, among the arms that have a score on the same data and split."""
     found = []
     for key in arms[0].values:
         lines = defaultdict(list)
         for arm in arms:
-            if arm.by_seed(metric):
-                lines[repr(arm.without(key)), arm.split].append(arm)
+            if arm.by_seed(metric) and not arm.is_baseline:
+                lines[repr(arm.without(key)), arm.exam].append(arm)
         for line in lines.values():
             pairs = combinations(line, 2) if len(line) <= _ALL_PAIRS_UP_TO else pairwise(line)
             found += [Change(key, *pair) for pair in pairs]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from moco.studies.naming import SPLIT
-from moco.studies.report.compare import Arm, chosen, difference, group_arms, leagues
+from moco.studies.report.compare import Arm, chosen, difference, group_arms, leagues, splits
 from moco.studies.report.results import Result
 
 
@@ -27,6 +27,8 @@ def _test_score(best: Arm, metric: str, alone: bool) -> Iterator[str]:
         yield f"Test {metric} of {best.name}: {estimate}.{note}"
     elif any(result.tested == {} for result in best.results):
         yield f"{best.name} has no test score: the data has no test split with answers."
+    elif best.results[0].origin:
+        yield f"To test {best.name}: moco eval {best.results[0].folder.path} {SPLIT}=test"
     elif not alone:
         yield f"{best.name} has no test score yet. `moco sweep` takes it once every trial has ended."
 
@@ -34,7 +36,7 @@ def _test_score(best: Arm, metric: str, alone: bool) -> Iterator[str]:
 def _on_validation(league: list[Arm], metric: str, alone: bool) -> Iterator[str]:
     best, *others = league
     if others:
-        yield f"Highest {metric}: {best.name}, {best.estimate(metric)} on the validation split."
+        yield f"Highest {metric}: {best.name}, {best.estimate(metric)} on the {splits([best])}."
     for other in others:
         gap = difference(best, other, metric)
         yield f"{other.name} is lower by {gap}: {gap.verdict}."

@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, FileSystemLoader
 
+from moco.runs.sheets.sheet import Sheet
 from moco.studies.naming import SPLIT, describe
-from moco.studies.report.compare import Arm, chosen
+from moco.studies.report.compare import Arm, chosen, ranked
 from moco.studies.report.findings import findings
 from moco.studies.report.plots import Plot, plots, tsne_plot
 from moco.studies.report.results import Result
-from moco.studies.report.tables import changes_table, staleness_table, summary_table
+from moco.studies.report.tables import (
+    changes_table,
+    cost_table,
+    scores_table,
+    settings_table,
+    staleness_table,
+    summary_table,
+)
 from moco.studies.report.warned import warnings
 from moco.system.formats import read_json
 
@@ -35,7 +43,7 @@ class Lines(NamedTuple):
 
 class Section(NamedTuple):
     heading: str
-    blocks: Sequence[Table | Lines | Plot | str]
+    blocks: Sequence[Table | Lines | Plot | Sheet | str]
     layout: str = ""
 
 
@@ -63,7 +71,7 @@ def _run_sections(result: Result, may_show_test: bool) -> list[Section]:
     folder, sections = result.folder, []
     if folder.details_file.exists():
         details = read_json(folder.details_file)
-        title = f"Final evaluation on the {result.split} split {describe(result.values)}"
+        title = f"Final evaluation on the {result.split} split {result.name}"
         sections.append(details_section(title, details["scores"], details))
     for evaluation in map(read_json, sorted(folder.path.glob("eval-*.json"))):
         if (split := _split_of(evaluation, result)) != "test" or may_show_test:
@@ -80,20 +88,24 @@ def page(title: str, sections: Iterable[Section]) -> str:
     return templates.get_template("page.html").render(title=title, sections=sections)
 
 
-def report_page(title: str, arms: list[Arm], metric: str | None) -> str:
+def _side_by_side(arms: list[Arm]) -> list[Section]:
+    tables = {"Settings that differ": settings_table(arms), "All scores": scores_table(arms), "Cost": cost_table(arms)}
+    return [Section(title, [Table(header, rows)], "wrapped") for title, (header, rows) in tables.items() if rows]
+
+
+def report_sections(arms: list[Arm], metric: str | None, neighbours: Sequence[Sheet | str]) -> list[Section]:
     results = [result for arm in arms for result in arm.results]
     detailed = [r for r in results if len(results) == 1 or (r.config and r.config.continual.tasks)]
     open_arms = [*chosen(arms, metric), *(arm for arm in arms if len(arms) == 1 or not arm.chooses)]
     testable = {result.folder.path for arm in open_arms for result in arm.results}
     staleness, changes = Table(*staleness_table(arms, metric)), Table(*changes_table(arms, metric)) if metric else None
     notes = [Lines(warnings(results), "warnings"), Lines(findings(arms, metric), "findings")]
-    return page(
-        title,
-        [
-            Section("", [Table(*summary_table(arms, metric)), *notes, _NOTE]),
-            Section("Staleness", [staleness, _STALENESS_NOTE] if staleness.rows else []),
-            Section("Plots", plots(arms, metric), "grid"),
-            Section("One change at a time", [changes] if changes and changes.rows else [], "prose"),
-            *(section for result in detailed for section in _run_sections(result, result.folder.path in testable)),
-        ],
-    )
+    return [
+        Section("", [Table(*summary_table(arms, metric)), *notes, _NOTE]),
+        *(_side_by_side(ranked(arms, metric)) if results[0].origin else []),
+        Section("Staleness", [staleness, _STALENESS_NOTE] if staleness.rows else []),
+        Section("Plots", plots(arms, metric), "grid"),
+        Section("Neighbours", neighbours),
+        Section("One change at a time", [changes] if changes and changes.rows else [], "prose"),
+        *(section for result in detailed for section in _run_sections(result, result.folder.path in testable)),
+    ]

@@ -1,12 +1,14 @@
 """Which plots a report shows, with their captions."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import matplotlib as mpl
 
 from moco.studies.naming import quality
-from moco.studies.report.charts import STYLE, by_age, comparison, curves, scatter
+from moco.studies.report.charts import STYLE, Chart, by_age, comparison, curves, scatter
 from moco.studies.report.compare import Arm, splits
 
 
@@ -14,16 +16,30 @@ from moco.studies.report.compare import Arm, splits
 class Plot:
     title: str
     caption: str
-    svg: bytes
+    chart: Chart
+
+    @cached_property
+    def svg(self) -> bytes:
+        return self.chart.render("svg")
+
+
+def _of_scores(arms: list[Arm], metric: str) -> Iterator[tuple[str, str, Chart | None]]:
+    """Scores share an axis only if they are from the same data and split."""
+    exams = list(dict.fromkeys(arm.exam for arm in arms if arm.split))
+    for exam in exams:
+        own = [arm for arm in arms if arm.exam == exam]
+        where = splits(own)
+        axis, apart = f"{quality()[metric].title}{quality()[metric].unit}\n{where}", f", {where}" * (len(exams) > 1)
+        seeds = "Mean and 95% interval over seeds; × is one run."
+        on = "" if apart else f"On the {where}. "
+        yield f"Quality{apart}", on + seeds, comparison(own, metric, axis)
+        yield f"Learning{apart}", f"{on}Mean over seeds; a band spans them.", curves(own, metric, axis)
 
 
 def plots(arms: list[Arm], metric: str | None) -> list[Plot]:
-    seeds = "Mean and 95% interval over seeds; × is one run."
-    axis = f"{quality()[metric].title}{quality()[metric].unit}\n{splits(arms)}" if metric else ""
     with mpl.rc_context(STYLE):
         drawn = [
-            ("Quality", f"On the {splits(arms)}. {seeds}", comparison(arms, metric, axis) if metric else None),
-            ("Learning", f"On the {splits(arms)}, mean over seeds.", curves(arms, metric, axis) if metric else None),
+            *(_of_scores(arms, metric) if metric else ()),
             (
                 "Loss",
                 "On training data. Dotted: the chance level, which grows with the negatives.",
@@ -58,7 +74,7 @@ def plots(arms: list[Arm], metric: str | None) -> list[Plot]:
                 comparison(arms, "peak_memory_mb", "Peak memory (MB)"),
             ),
         ]
-    return [Plot(title, caption, svg) for title, caption, svg in drawn if svg]
+    return [Plot(title, caption, chart) for title, caption, chart in drawn if chart]
 
 
 def tsne_plot(points: list[list[Any]], classes: list[str]) -> Plot:

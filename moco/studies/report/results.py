@@ -1,18 +1,16 @@
 """Reading a run or a sweep, finished or not, and its results.csv."""
 
-import csv
-import io
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from moco.config.parse import Settings
 from moco.config.schema import Config
 from moco.errors import MocoError
 from moco.runs.folder import MANIFEST, Row, RunFolder
 from moco.runs.summary import course
+from moco.studies.naming import describe
+from moco.studies.report.spreadsheet import write_rows
 from moco.studies.same_data import data_settings, require_same_data
-from moco.system.files import write_text
 from moco.system.formats import read_json
 
 TESTED = "test.json"  # in the folder of a trial that its sweep chose
@@ -27,6 +25,20 @@ class Result:
     rows: list[Row]
     tested: Row | None = None  # the scores on the test split; empty if the data has none
     split: str | None = None  # of the scores in `summary` and `rows`
+    origin: str = ""  # the run or sweep that it is from, where several are compared
+    label: str = ""  # its setting's name, where `values` would make a poor one
+    data: str = ""  # what it was scored on, where compared runs differ in that
+
+    @property
+    def is_baseline(self) -> bool:
+        """Weights that were scored as they came."""
+        return self.summary.get("steps") == 0
+
+    @property
+    def name(self) -> str:
+        if not self.label:
+            return describe(self.values)
+        return f"{self.label} seed={self.values['seed']}" if self.values.get("seed") is not None else self.label
 
 
 def _result(path: Path, values: Settings) -> Result:
@@ -52,6 +64,8 @@ def read_results(path: Path) -> list[Result]:
         results = [_result(path / name, values) for name, values in read_json(path / MANIFEST)["trials"].items()]
         require_same_data((r.folder.path.name, r.config, r.summary) for r in results if r.config)
         return _with_splits(results)
+    if not path.exists():
+        raise MocoError(f"{path} does not exist.")
     if not RunFolder(path).config_file.is_file():
         raise MocoError(f"{path} is neither a run nor a sweep: it has no config.yaml and no {MANIFEST}.")
     return _with_splits([_result(path, {})])
@@ -65,24 +79,19 @@ def read_metric(path: Path) -> str | None:
 def results_table(results: list[Result]) -> tuple[list[Row], list[str]]:
     """A row a trial, and the columns: swept keys, summary keys, the split, then how the trial stands."""
     columns = [
+        *["setting"] * bool(results[0].label),
         *results[0].values,
         *dict.fromkeys(key for result in results for key in result.summary if key != "format"),
         "split",
     ]
     rows = [
-        {**r.values, **r.summary, "split": r.split, "status": r.folder.status, "folder": r.folder.path.name}
+        {"setting": r.label, **r.values, **r.summary, "split": r.split, "status": r.folder.status}
+        | {"folder": str(r.folder.path) if r.origin else r.folder.path.name}
         for r in results
     ]
     return rows, [*dict.fromkeys(columns), "status", "folder"]
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-
-
 def write_csv(path: Path, results: list[Result]) -> None:
     rows, columns = results_table(results)
-    text = io.StringIO()
-    csv.writer(text).writerows([columns, *([_cell(row.get(column)) for column in columns] for row in rows)])
-    write_text(path, text.getvalue())
+    write_rows(path, [columns, *([row.get(column) for column in columns] for row in rows)])

@@ -1,9 +1,10 @@
 """The report's tables, as text."""
 
 from moco.runs.summary import WORST
-from moco.studies.naming import describe
+from moco.studies.naming import describe, quality
 from moco.studies.report.changes import Change, changes
 from moco.studies.report.compare import Arm, difference, ranked, splits
+from moco.studies.report.gathering import ORIGIN
 
 Table = tuple[list[str], list[list[str]]]  # the header and the rows
 
@@ -40,6 +41,8 @@ def summary_table(arms: list[Arm], metric: str | None) -> Table:
     scores = {}
     if metric:
         scores = {"split": [arm.split for arm in arms], metric: [str(arm.estimate(metric) or "") for arm in arms]}
+        if arms[0].data:
+            scores = {"data": [arm.data for arm in arms]} | scores
         if any(tested := [str(arm.estimate(f"test_{metric}") or "") for arm in arms]):
             scores[f"test {metric}"] = tested
     rows = [
@@ -60,6 +63,33 @@ def staleness_table(arms: list[Arm], metric: str | None) -> Table:
     arms = ranked(arms, metric)
     titles, means = _means(arms, columns)
     return ["on training data", *titles], [[_name(arm), *cells] for arm, cells in zip(arms, means) if any(cells)]
+
+
+def settings_table(arms: list[Arm]) -> Table:
+    """A row for each setting that differs. A baseline has none of training's."""
+    rows = [[key, *(str(arm.values[key]) for arm in arms)] for key in arms[0].values if key != ORIGIN]
+    return ["setting", *(arm.name for arm in arms)], rows
+
+
+def scores_table(arms: list[Arm]) -> Table:
+    names = [name for name in quality() if any(arm.by_seed(name) for arm in arms)]
+    rows = [[arm.name, f"{arm.data} {arm.split}", *(str(arm.estimate(name) or "") for name in names)] for arm in arms]
+    return ["setting", "scored on", *names], rows
+
+
+def cost_table(arms: list[Arm]) -> Table:
+    columns = {
+        "steps": ("steps", "{:,.0f}"),
+        "batch": ("batch_size", "{:,.0f}"),
+        "training seconds": ("train_seconds", "{:,.0f}"),
+        "samples/s": ("samples_per_second", "{:,.0f}"),
+        "peak MB": ("peak_memory_mb", "{:,.0f}"),
+        "processes": ("processes", "{:g}"),
+    }
+    arms = [arm for arm in arms if not arm.is_baseline]
+    titles, means = _means(arms, columns)
+    devices = [", ".join(sorted(set(map(str, arm.by_seed("device").values())))) for arm in arms]
+    return ["setting", *titles, "device"], [[arm.name, *cells, on] for arm, cells, on in zip(arms, means, devices)]
 
 
 def _rounded(value: float) -> str:

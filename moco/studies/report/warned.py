@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from moco.data.notices import some
 from moco.runs.collapse import ADVICE, ALARM, describe_collapse
-from moco.studies.naming import describe
+from moco.studies.report.gathering import mismatches
 from moco.studies.report.results import Result
 from moco.studies.same_data import NAMED
 
@@ -34,8 +34,8 @@ def warnings(results: list[Result]) -> list[str]:
 
     def sentences(found: dict[str, list[Result]]) -> Iterator[str]:
         for line, concerned in found.items():
-            names = [describe(result.values) or "This run" for result in concerned]
+            names = [result.name or "This run" for result in concerned]
             yield f"{'Every trial' if len(names) == len(results) > 1 else some(names, NAMED)}: {line}"
 
     advice = [f"After a collapse, low drift and a high gradient cosine are no sign of health. {ADVICE}"]
-    return [*sentences(collapsed), *advice * bool(collapsed), *sentences(logged)]
+    return [*mismatches(results), *sentences(collapsed), *advice * bool(collapsed), *sentences(logged)]

@@ -1,0 +1,130 @@
+"""`moco search`: an exact search, written as it is found."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from moco.config.parse import Settings
+from moco.data.draws import subset
+from moco.data.notices import counted, printable
+from moco.data.source import Items
+from moco.errors import MocoError
+from moco.evaluation.features import encode_items
+from moco.evaluation.neighbours import nearest
+from moco.runs.embed import load_for_encoding, read_named
+from moco.runs.sheets.neighbours import likeness
+from moco.runs.sheets.sheet import Sheet, Tile
+from moco.runs.sheets.tiles import Shown, Tiler
+from moco.runs.trained import Trained
+from moco.studies.report.page import Section, page
+from moco.studies.report.spreadsheet import write_rows
+from moco.system.files import write_text
+from moco.system.ticker import Ticker
+
+log = logging.getLogger("moco")
+_SHOWN_QUERIES, _SHOWN_MATCHES, _SHOWN_CHARACTERS = 50, 6, 600
+Matches = list[tuple[int, float]]  # rows of the gallery and their similarities, best first
+
+
+@dataclass(frozen=True)
+class Side:
+    items: Items
+    names: list[str]
+
+
+def _read(trained: Trained, path: Path, gallery: bool) -> Side:
+    """Of interactions, the users ask and the items are found. A text that recurs is taken once."""
+    items, names = read_named(trained, path, gallery)[-1 if gallery else 0]
+    if not names:
+        raise MocoError(f"{path} holds nothing to encode.")
+    spec = trained.inputs[-1 if items.view else 0]
+    if spec["kind"] != "text":
+        return Side(items, list(map(printable, names)))
+    rows = {name: row for row, name in enumerate(names)}
+    if spec["entities"] or len(rows) == len(names):
+        return Side(items, names)
+    log.info("%s repeats %s. Each is taken once.", path, counted(len(names) - len(rows), "text"))
+    return Side(items.take(np.array(list(rows.values()))), list(rows))
+
+
+def _encode(trained: Trained, items: Items, layer: str, what: str) -> Tensor:
+    ticker = Ticker(f"Encoding the {what}", items.count)
+
+    def read(rows: np.ndarray) -> Tensor:
+        ticker.advance(len(rows))
+        return items.read(rows)
+
+    return encode_items(trained.encoder, replace(items, read=read), layer)
+
+
+def _matches(trained: Trained, gallery: Side, queries: Side, top: int, layer: str, cosine: bool) -> Iterator[Matches]:
+    """For each query in turn. Where the queries are the gallery, none finds itself."""
+    stock, itself = _encode(trained, gallery.items, layer, "gallery"), queries is gallery
+    asking = stock if itself else _encode(trained, queries.items, layer, "queries")
+    ticker = Ticker("Searching", len(asking))
+    for rows, values, found in nearest(asking, stock, top + itself, trained.device, None, cosine, ticker.advance):
+        for query, (indices, scores) in enumerate(zip(found, values), rows.start):
+            matches = zip(indices.tolist(), scores.tolist())
+            yield [(row, score) for row, score in matches if not (itself and row == query)][:top]
+            ticker.advance(1)
+
+
+def _row(tiler: Tiler, entries: list[tuple[Side, int, str]]) -> list[Tile]:
+    """Each entry is a side, a row of it and its similarity. A text is shown as it was written."""
+    tiles = tiler.row([Shown(side.items.read(np.array([row]))[0], side.items.view) for side, row, _ in entries])
+    return [
+        Tile(picture=tile.picture, note=f"{score} {side.names[row]}".strip())
+        if tile.picture
+        else Tile(
+            text=side.names[row][:_SHOWN_CHARACTERS] + "…" * (len(side.names[row]) > _SHOWN_CHARACTERS), note=score
+        )
+        for tile, (side, row, score) in zip(tiles, entries)
+    ]
+
+
+def _sheet(trained: Trained, gallery: Side, queries: Side, shown: dict[int, Matches], caption: str) -> Sheet:
+    tiler = Tiler(trained.config, trained.inputs)
+    rows = [
+        _row(tiler, [(queries, query, ""), *((gallery, row, f"{score:.3f}") for row, score in matches)])
+        for query, matches in shown.items()
+    ]
+    return Sheet(caption=caption, columns=["query", *map(str, range(1, len(rows[0])))], rows=rows)
+
+
+def search(run: Path, gallery_path: Path, query_path: Path, out: Path, top: int, overrides: Settings) -> None:
+    trained = load_for_encoding(run, overrides)
+    gallery, same_file = _read(trained, gallery_path, gallery=True), gallery_path.samefile(query_path)
+    one_sided = trained.inputs[-1 if gallery.items.view else 0]["kind"] in ("image", "series")
+    queries = gallery if same_file and one_sided else _read(trained, query_path, gallery=False)
+    if same_file and queries.names == gallery.names:
+        queries = gallery
+    layer, cosine = likeness(trained.config, across_towers=queries.items.view != gallery.items.view)
+    if "eval.layer" in overrides and layer != trained.config.eval.layer:
+        raise MocoError(
+            "eval.layer=backbone: the queries and the gallery go through two towers, which match at the head."
+        )
+    shown: dict[int, Matches] = {query: [] for query in subset(len(queries.names), _SHOWN_QUERIES).tolist()}
+
+    def rows() -> Iterator[tuple[str, int | str, str, float | str]]:
+        yield "query", "rank", "match", "similarity"
+        for query, matches in enumerate(_matches(trained, gallery, queries, top, layer, cosine)):
+            if query in shown:
+                shown[query] = matches[:_SHOWN_MATCHES]
+            for rank, (row, score) in enumerate(matches, 1):
+                yield queries.names[query], rank, gallery.names[row], round(score, 6)
+
+    write_rows(out, rows())
+    caption = (
+        f"{len(shown):,} of the {len(queries.names):,} queries in {query_path}, each with the nearest of the "
+        f"{len(gallery.names):,} in {gallery_path}. Numbers are {'cosines' if cosine else 'dot products'} of the "
+        f"{layer}'s features. {out.name} has every query."
+    )
+    sheet = _sheet(trained, gallery, queries, shown, printable(caption))
+    write_text(html := out.with_suffix(".html"), page(printable(f"Search with {run}"), [Section("", [sheet])]))
+    log.info(
+        "Searched %s for each of %s. Wrote %s and %s", f"{len(gallery.names):,}", f"{len(queries.names):,}", out, html
+    )
