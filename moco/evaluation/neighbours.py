@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moco.evaluation.features import blocks
 from moco.evaluation.polling import Poll, never
@@ -43,17 +44,18 @@ def nearest(
         own = prepare(queries[start : start + each].to(device))
         values, indices = own.new_empty(len(own), 0), own.new_empty(len(own), 0, dtype=torch.int64)
         for columns, tile in blocks(gallery, device):
-            tile, found = prepare(tile), []
-            rows = max(1, _SIMILARITIES // len(tile))
+            tile, rows, kept = prepare(tile), max(1, _SIMILARITIES // len(tile)), values.shape[1]
+            # Room is made beforehand: small results left between the large blocks would keep malloc from reusing them.
+            values, indices = (pad(part, (0, min(k, len(tile)))) for part in (values, indices))
             for first in range(0, len(own), rows):
                 poll()
                 scores = dot_rows(own[first : first + rows], tile)
                 local = pairs - torch.tensor([start + first, columns.start])
                 inside = local[((local >= 0) & (local < torch.tensor(scores.shape))).all(1)].to(device)
                 scores[inside[:, 0], inside[:, 1]] = -math.inf
-                found.append(_top(scores, k))
-            values = torch.cat([values, torch.cat([v for v, _ in found])], 1)
-            indices = torch.cat([indices, torch.cat([i for _, i in found]) + columns.start], 1)
+                values[first : first + rows, kept:], indices[first : first + rows, kept:] = _top(scores, k)
+                del scores
+            indices[:, kept:] += columns.start
             best = values.argsort(dim=1, descending=True, stable=True)[:, :k]
             values, indices = values.gather(1, best), indices.gather(1, best)
         yield slice(start, start + len(own)), values.cpu(), indices.cpu()

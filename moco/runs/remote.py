@@ -103,7 +103,7 @@ class Remote:
         try:
             yield
         except Exception as error:
-            log.warning("W&B failed (%s). The run goes on, and its folder has every metric.", error)
+            log.warning("W&B failed (%s). The run goes on, and its folder has every metric.", first_line(error))
             self.finish(failed=True)
 
     @contextmanager

@@ -25,6 +25,8 @@ from moco.training.step import Learner
 
 log = logging.getLogger("moco")
 _PROBED = 64  # samples whose sizes and values are looked at
+_STEADY = {"staleness.every": 0, "augment.grow_from": 1, "train.head_steps": 0}  # or the first steps are untypical
+_CAPTURED_BY = 16  # steps
 _TIMED_SECONDS = 3  # after the first step
 
 
@@ -106,7 +108,7 @@ def seconds_a_step(learner: Learner) -> tuple[float, int]:
         learner.check()  # which waits for a GPU
         seconds = time.perf_counter() - began
         spent, taken = spent + seconds * bool(taken), taken + count
-        warming = learner.capture.graphs is not None and taken < 16
+        warming = learner.capture.graphs is not None and taken < _CAPTURED_BY
         if taken == steps or (spent > _TIMED_SECONDS and not warming):
             return seconds / count, count
 
@@ -122,7 +124,7 @@ def _say(title: str, fact: str) -> None:
 
 def preview(config: Config, out: Path, timed: bool = True) -> None:
     device = choose_device(config.train.device)
-    config = amend(with_precision(config, device), {"staleness.every": 0})  # its measures crowd the first steps
+    config = amend(with_precision(config, device), _STEADY | ({} if timed else {"data.cache": "none"}))
     tune_process(device, config.train.precision)
     learner = build_trainer(config, device, Job()).learner
     order = learner.planner.order

@@ -202,7 +202,7 @@ def test_the_server_gets_the_views_the_neighbours_and_the_export_and_training_is
     with wandb_server(uploads := {}) as (address, history):
         asked = words("out=run wandb.mode=online wandb.upload=views,neighbours,export")
         output = finish(start("-m", "moco", "train", *asked, WANDB_BASE_URL=address, WANDB_API_KEY="0" * 40))
-    assert "W&B" not in output.replace("backbone for W&B", "") and "committed" in uploads
+    assert "Warning" not in output and "committed" in uploads
     rows = [json.loads(line) for line in history.values()]
     for name in ("views", "neighbours"):
         (path,) = [row[name]["path"] for row in rows if name in row]

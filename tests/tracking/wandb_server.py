@@ -42,10 +42,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def artifact_query(self, text, given):
         if "createArtifactFiles" in text:
-            files = [self.place(f"artifact/{file['name']}") for file in given["artifactFiles"]]
-            return {"createArtifactFiles": {"files": {"edges": [{"node": file} for file in files]}}}
-        if "createArtifactManifest" in text:
-            return {"createArtifactManifest": {"artifactManifest": {"id": "m", "file": self.place("manifest")}}}
+            files = [self.place(f"artifact/{file['name']}") for file in given["input"]["artifactFiles"]]
+            return {
+                "createArtifactFiles": {
+                    "files": {"edges": [{"node": file | {"artifact": {"id": "a"}}} for file in files]}
+                }
+            }
+        for name in ("createArtifactManifest", "updateArtifactManifest"):
+            if name in text:
+                return {name: {"artifactManifest": {"id": "m", "file": self.place("manifest")}}}
         if "commitArtifact" in text:
             self.server.uploads["committed"] = b""
             return {"commitArtifact": {"artifact": {"id": "a", "digest": "d"}}}
@@ -58,6 +63,7 @@ class Handler(BaseHTTPRequestHandler):
         history, project = self.server.history, {"id": "p", "name": "moco", "entity": {"id": "e", "name": "me"}}
         run = {"id": "r", "name": "r", "displayName": "r", "config": "{}", "historyLineCount": len(history)}
         if "upsertBucket" in text:
+            run["name"] = given["name"]  # the client looks for its media under the id that comes back
             return {"upsertBucket": {"bucket": run | {"project": project}, "inserted": not history}}
         if "query ArtifactType" in text:
             return {"project": {"artifact": None}}

@@ -9,7 +9,6 @@ from moco.runs.sheets.tiles import Shown, Tiler
 from moco.training.step import Learner
 
 _SAMPLES = 12
-_VIEWS = ("view 1", "view 2", "negative")
 
 
 def first_views(learner: Learner, count: int) -> tuple[np.ndarray, dict[int, Tensor]]:
@@ -22,7 +21,8 @@ def first_views(learner: Learner, count: int) -> tuple[np.ndarray, dict[int, Ten
 
 def views_sheet(config: Config, learner: Learner) -> Sheet:
     source, (ids, views) = learner.planner.source, first_views(learner, _SAMPLES)
-    columns = [(_VIEWS[min(view, 2)], view, batch) for view, batch in views.items()]
+    further = "negative" if source.view_count > 2 else "small crop"
+    columns = [(f"view {view + 1}" if view < 2 else further, view, batch) for view, batch in views.items()]
     caption = "The head of the first batch, as training makes it."
     if source.inputs[0]["kind"] in ("image", "series"):
         columns.insert(0, ("as evaluated", 0, source.samples().read(ids)))

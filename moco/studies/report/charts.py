@@ -81,12 +81,12 @@ class Chart:
         return file.getvalue()
 
 
-def _pen(index: int) -> dict[str, Any]:
+def _pen(index: int, **changes: Any) -> dict[str, Any]:
     return {
         "color": _COLOURS[index % len(_COLOURS)],
         "linestyle": _DASHES[index % len(_DASHES)],
         "marker": _MARKERS[index % len(_MARKERS)],
-    }
+    } | changes
 
 
 def _legend(name: str) -> str:
@@ -127,7 +127,7 @@ def _level(chart: Chart, arm: Arm, measure: str, index: int) -> None:
     """A baseline, across the whole plot."""
     if seeds := arm.by_seed(measure):
         level, _ = _estimate(chart, arm.name, {}, seeds)
-        chart.axes.axhline(level, label=_legend(arm.name), **_pen(index) | {"marker": "", "linestyle": ":"})
+        chart.axes.axhline(level, label=_legend(arm.name), **_pen(index, marker="", linestyle=":"))
 
 
 def _against_number(arms: list[Arm], key: str, measure: str, label: str) -> Chart:
@@ -208,7 +208,7 @@ def curves(arms: list[Arm], measure: str, label: str, reference: str | None = No
         if arm.is_baseline:
             _level(chart, arm, measure, arm.place)
         elif _band(chart, arm, arm.name, "step", by_step(measure), _pen(arm.place)) and reference:
-            dotted = _pen(arm.place) | {"linestyle": ":", "linewidth": 0.8, "marker": "", "label": None}
+            dotted = _pen(arm.place, linestyle=":", linewidth=0.8, marker="", label=None)
             _band(chart, arm, f"{arm.name}, {reference}", "step", by_step(reference), dotted)
     _include_zero(chart.axes, measure)
     chart.axes.set(xlabel="Step", ylabel=label)
@@ -237,6 +237,6 @@ def scatter(points: list[list[Any]], classes: list[str]) -> Chart:
     for index, label in enumerate(labels):
         x, y, _ = zip(*(point for point in points if point[2] == label))
         name = f" {textwrap.shorten(classes[label], 24)}" if len(labels) <= _NAMED_CLASSES else None
-        chart.axes.plot(x, y, markersize=2, markeredgewidth=0, label=name, **_pen(index) | {"linestyle": ""})
+        chart.axes.plot(x, y, markersize=2, markeredgewidth=0, label=name, **_pen(index, linestyle=""))
     chart.axes.set_axis_off()
     return chart.finished()
