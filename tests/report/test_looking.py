@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from sklearn.neighbors import NearestNeighbors
 
+import moco
 from moco.commands.main import main
 from moco.runs.sheets.tiles import Shown, Tiler
 from moco.runs.sheets.views import views_sheet
@@ -153,3 +154,16 @@ def test_neighbours_without_labels_leave_the_query_out_and_outlast_the_data(caps
     assert len(neighbours()) == 12 and Path("run/report.html").read_text().count("image/png") == 72
     Path("run/neighbours.json").unlink()
     assert main(["report", "run"]) == 0 and "The data has changed" in Path("run/report.html").read_text()
+
+
+def test_queries_and_passages_get_their_own_prefixes(data):
+    write_csv(Path("pairs/train.csv"), [("text", "second"), *((f"cat {n}", f"dog {n}") for n in range(32))])
+    settings = {"data.root": "pairs", "model.backbone": data / "bert", "train.steps": 1, "train.batch_size": 32}
+    moco.train("retrieval", settings | {"data.query_prefix": "red ", "data.passage_prefix": "big ", "out": "run"})
+    Path("gallery.txt").write_text("cat\ndog\n")
+    Path("q.txt").write_text("cat\n")
+    for word in ("red", "big"):
+        assert main(["embed", "run", "q.txt", f"{word}.npz", f"data.query_prefix={word} "]) == 0
+    query, passage = (torch.from_numpy(np.load(f"{word}.npz")["features"][0]) for word in ("red", "big"))
+    (own,) = (float(row["similarity"]) for row in found("gallery.txt", "q.txt") if row["match"] == "cat")
+    assert own == pytest.approx(float(torch.cosine_similarity(query, passage, 0)), abs=2e-6) and own < 0.9999
