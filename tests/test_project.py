@@ -30,7 +30,8 @@ def test_a_run_of_every_format_continues_with_its_stored_views_intact(saved):
 def test_each_command_has_its_own_help_and_a_wrong_argument_is_named(capsys):
     assert main(["--version"]) == main(["sweep", "--help"]) == main([]) == 0
     assert re.search(r"moco \d.*--nproc N.*method.loss: info_nce", capsys.readouterr().out, re.S)
-    for wrong, message in {"export run": "OUT.safetensors", "trian": "Did you mean train?", "report a b": "b"}.items():
+    mistakes = {"export run": "OUT.safetensors", "trian": "Did you mean train?", "export a b more": "more"}
+    for wrong, message in mistakes.items():
         assert main(wrong.split()) == 2 and message in capsys.readouterr().err
 
 

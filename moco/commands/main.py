@@ -7,13 +7,14 @@ import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
-from moco.commands import ablate, embed, evaluate, export, report, sweep, train
+from moco.commands import ablate, embed, evaluate, export, preview, report, search, sweep, train
 from moco.commands.listing import listing
 from moco.config import plugins
 from moco.errors import MocoError, Stopped, suggestion
 from moco.system.printing import printing
 
 COMMANDS = {
+    "preview": preview,
     "train": train,
     "sweep": sweep,
     "ablate": ablate,
@@ -21,6 +22,7 @@ COMMANDS = {
     "eval": evaluate,
     "export": export,
     "embed": embed,
+    "search": search,
 }
 
 

@@ -372,6 +372,8 @@ class Wandb(Section):
     """A sweep sets this to its name."""
     tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = []
     """Each at most 64 characters."""
+    upload: list[Literal["views", "neighbours", "export"]] = []
+    """What W&B gets beside numbers and settings. `views` and `neighbours` show your data; `export` is the weights."""
 
 
 class Config(Section):

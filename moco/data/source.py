@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from moco.data.census import Census
+from moco.data.draws import hashed
 
 PADDING, WORD, HEAD, TAIL = range(4)  # the roles of tokens
 Spec = dict[str, Any]  # a source's description of one kind of input; JSON
@@ -70,6 +71,7 @@ class Source(ABC):
     view_count = 2  # a third view is the sample's own hard negative
     resident = False  # `make` needs its draws alone, so nothing is requested
     needs_dropout = False  # both views are the same input
+    classes: Sequence[str] = ()  # the names of the labels
     labels: np.ndarray | None = None
     # (size, views), int64 from 0: equal numbers mark equal content. One column serves where the views are of one thing.
     # None: no content repeats.
@@ -97,6 +99,14 @@ class Source(ABC):
     def make(self, fetched: Any, draws: Draws, view: int) -> Tensor:
         """The part of a view's making that runs inside the step, where it can be compiled and captured."""
         return fetched
+
+    def samples(self, view: int = 0) -> Items:
+        """The training samples, to look at. A source that augments gives them here as evaluation would."""
+        return Items(self.size, lambda ids: self.views(ids, {view: hashed(view, ids)})[0], view, self.labels)
+
+    def image_sizes(self, ids: np.ndarray) -> list[tuple[int, int]]:
+        """(width, height) as stored, where that is known."""
+        return []
 
 
 def fingerprint(*parts: Any) -> str:

@@ -66,7 +66,7 @@ def _series(trained: Trained, path: Path) -> Named:
     return windows.items(), names
 
 
-def _texts(trained: Trained, path: Path) -> Named:
+def _texts(trained: Trained, path: Path, gallery: bool) -> Named:
     config, side = trained.config, len(trained.inputs) - 1
     if trained.inputs[side]["entities"]:
         records = read_table(path, config.columns, relations.COLUMNS)
@@ -74,9 +74,10 @@ def _texts(trained: Trained, path: Path) -> Named:
     if side and path.suffix.lower() != ".txt":
         texts = read_table(path, config.columns, ("caption",)).texts("caption")
     else:
-        texts = read_sentences(path, config).texts("text")
-    prefix = with_prefixes(config, trained.inputs[side]).data.query_prefix or ""
-    name = backbone_name(config, trained.inputs, side)
+        table = read_sentences(path, config)
+        texts = table.texts("second" if gallery and table.has("second") else "text")
+    data, name = with_prefixes(config, trained.inputs[side]).data, backbone_name(config, trained.inputs, side)
+    prefix = (data.passage_prefix if gallery else data.query_prefix) or ""
     tokens = Tokens([prefix + text for text in texts], name, config.data.max_tokens, trained.device)
     return tokens.items(view=side), texts
 
@@ -96,7 +97,8 @@ def _ids(trained: Trained, path: Path) -> list[Named]:
     return found
 
 
-def _read(trained: Trained, path: Path) -> list[Named]:
+def read_named(trained: Trained, path: Path, gallery: bool = False) -> list[Named]:
+    """Texts of a `gallery` are passages: the second of each pair, under the passages' prefix."""
     kinds = [spec["kind"] for spec in trained.inputs]
     pictures = path.name.lower().endswith((*decode.SUFFIXES, *PACKED)) and path.suffix.lower() != ".parquet"
     if kinds[0] == "image" and (len(kinds) == 1 or path.is_dir() or pictures):
@@ -105,7 +107,7 @@ def _read(trained: Trained, path: Path) -> list[Named]:
         return [_series(trained, path)]
     if path.is_dir():
         raise MocoError(f"{path} is a folder, and this encoder reads a table. Name the file.")
-    return _ids(trained, path) if kinds[0] == "id" else [_texts(trained, path)]
+    return _ids(trained, path) if kinds[0] == "id" else [_texts(trained, path, gallery)]
 
 
 def _name_arrays(names: list[str]) -> dict[str, np.ndarray]:
@@ -127,15 +129,20 @@ def _write_arrays(out: Path, arrays: dict[str, np.ndarray]) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def embed(run: Path, path: Path, out: Path, overrides: Settings) -> None:
-    if not path.exists():
-        raise MocoError(f"{path} does not exist.")
-    require_new(out)
+def load_for_encoding(run: Path, overrides: Settings) -> Trained:
     trained = load_trained(run, overrides, {"train.precision": "fp32", "data.stream": True})
     if trained.inputs[0]["kind"] != "image":  # the types of file that a run listed mattered only for its split
         trained = replace(trained, config=as_trained(trained.config, trained.inputs[0]))
     tune_process(trained.device, trained.config.train.precision)
-    parts = _read(trained, path)
+    return trained
+
+
+def embed(run: Path, path: Path, out: Path, overrides: Settings) -> None:
+    if not path.exists():
+        raise MocoError(f"{path} does not exist.")
+    require_new(out)
+    trained = load_for_encoding(run, overrides)
+    parts = read_named(trained, path)
     names = [name for _, some in parts for name in some]
     if not names:
         raise MocoError(f"{path} holds nothing to encode.")

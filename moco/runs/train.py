@@ -107,6 +107,7 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) ->
 
     summary = None
     try:
+        recorder.show_views(trainer.learner)
         trainer.run(recorder.record, save)
         summary = summarise(folder.rows(), trainer.scores) | trainer.pace.overall()
         if passes := trainer.learner.passes:
@@ -123,6 +124,7 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) ->
         }
         write_json(folder.details_file, {"scores": trainer.scores, **trainer.evaluator.state})
         write_json(folder.summary_file, summary)
+        recorder.publish(trainer.learner)
     finally:
         recorder.close(summary)
     log.info("Finished. For plots: moco report %s", folder.path)

@@ -88,3 +88,9 @@ class Captions(Source):
 
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
         return self.request(ids, seeds)()
+
+    def samples(self, view: int = 0) -> Items:
+        return super().samples(view) if view else Items(self.size, lambda ids: self._images.plain(self._rows[ids]))
+
+    def image_sizes(self, ids: np.ndarray) -> list[tuple[int, int]]:
+        return list(map(self._images.size, self._rows[ids].tolist()))

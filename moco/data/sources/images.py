@@ -27,7 +27,7 @@ class ImageSource(Source):
         self.size, self.inputs, self.fingerprint = len(train), [spec], fingerprint
         self.resident = images.resident
         if labels is not None:
-            self.labels = labels[train]
+            self.labels, self.classes = labels[train], classes
             if held_out is not None:
                 everything = Items(len(labels), images.plain, labels=labels)
                 self.benchmark = Classification(everything.take(train), everything.take(held_out), classes)
@@ -46,3 +46,9 @@ class ImageSource(Source):
 
     def make(self, fetched: Any, draws: Draws, view: int) -> Tensor:
         return self.images.make(fetched, draws, view)
+
+    def samples(self, view: int = 0) -> Items:
+        return Items(self.size, lambda ids: self.images.plain(self.rows[ids]), view, self.labels)
+
+    def image_sizes(self, ids: np.ndarray) -> list[tuple[int, int]]:
+        return list(map(self.images.size, self.rows[ids].tolist()))

@@ -91,11 +91,12 @@ class Relations(Source):
             described, self.census = list(meanings), replace(census, inventory=census.inventory + meanings.inventory())
         leave_out(files[1:], "that would describe the labels again")
         names = {record["label"]: record["name"] for record in described if "name" in record}
+        self.classes = [names.get(name, name) for name in index]
         if described and config.method_part.traits.descriptions:
             self.descriptions = _descriptions(described, index, config, device)
         if held_out:
             answers = relation_tokens(held_out, config, device).items(np.array([index[r["label"]] for r in held_out]))
-            self.benchmark = Classification(self._tokens.items(self.labels), answers, [names.get(n, n) for n in index])
+            self.benchmark = Classification(self._tokens.items(self.labels), answers, list(self.classes))
 
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
         return [self._tokens(ids) for _ in seeds]

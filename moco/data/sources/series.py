@@ -16,7 +16,7 @@ from moco.data.format_one import splits_by_content
 from moco.data.holdout import Samples, divide
 from moco.data.readers.listing import Listing, list_folder
 from moco.data.readers.recordings import SUFFIXES
-from moco.data.source import Classification, Seeds, Source, Spec, fingerprint
+from moco.data.source import Classification, Items, Seeds, Source, Spec, fingerprint
 from moco.data.sources.windows import Windows, read_alike
 from moco.errors import MocoError
 from moco.system.device import upload
@@ -78,7 +78,7 @@ class Series(Source):
         self._windows.announce()
         everything = self._windows.items(None if labels is None else labels[census.train])
         self.size, self.inputs, self.labels = everything.count, [self._windows.spec], everything.labels
-        self.augment = config.augment
+        self.augment, self.classes = config.augment, listing.classes
         self.fingerprint = fingerprint([Path(listing.paths[row]).name for row in census.train], self.size)
         if by_content:
             self.content = numbered(keys_of(window for values in train for window in _cut(values, spec["window"])))
@@ -100,3 +100,6 @@ class Series(Source):
 
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
         return [self._view(ids, row) for row in seeds.values()]
+
+    def samples(self, view: int = 0) -> Items:
+        return Items(self.size, self._windows.read, view, self.labels)

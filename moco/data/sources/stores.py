@@ -83,6 +83,9 @@ class Images(ABC):
     def expect(self, rows: np.ndarray, reads: int) -> None:  # noqa: B027
         """Training is about to read these rows, `reads` times in all."""
 
+    def size(self, row: int) -> tuple[int, int]:
+        return self.image(row).size
+
     def request(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         """Finished views."""
         fetching = self.fetch(rows, seeds)
@@ -109,6 +112,9 @@ class Resident(Images):
     def image(self, row: int) -> Image.Image:
         bands = self._on_host[row]
         return Image.fromarray(bands[0] if len(bands) == 1 else bands.transpose(1, 2, 0))
+
+    def size(self, row: int) -> tuple[int, int]:
+        return self.pixels.shape[3], self.pixels.shape[2]
 
     def draw(self, rows: np.ndarray, seeds: np.ndarray, view: int) -> Draws:
         return {"rows": rows, "table": self.augmenter.draw(seeds, view, self.pixels.shape[2:])}
