@@ -4,5 +4,5 @@ augment: {crop: 0.5, flip: 0.5, jitter: 0.8, brightness: 0.4, contrast: 0.4, sat
 model: {backbone: convnet16, dim: 128, bn_group: 32}
 method: {name: moco, temperature: 0.1, momentum: 0.99}
 queue: {size: 1024}
-train: {epochs: 16, batch_size: 256, lr: 0.06, weight_decay: 1e-3, warmup_epochs: 0.2}
+train: {epochs: 16, batch_size: 128, lr: 0.08, weight_decay: 1e-3, warmup_epochs: 0.2}
 eval: {metrics: [knn], knn_k: 200, during: 2}

@@ -60,12 +60,11 @@ def tune_process(device: torch.device, precision: str) -> None:
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = precision != "fp32"
         torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
-    else:
-        _keep_freed_blocks(1 << 30)
+    _keep_freed_blocks(1 << 30)
 
 
 def _keep_freed_blocks(size: int) -> None:
-    """glibc hands each larger activation back to the kernel, and the next step faults its pages in again."""
+    """glibc hands each larger activation or image back to the kernel, and the next step faults its pages in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         for option in (trim_threshold, mmap_threshold):

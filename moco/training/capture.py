@@ -55,7 +55,10 @@ class Capture:
         name = describe(tree, leaves)
         kind = self._kinds[name] = self._kinds.pop(name) if name in self._kinds else _Kind(Inputs(tree, self.device))
         if len(self._kinds) > _KINDS:
-            del self._kinds[next(iter(self._kinds))]
+            oldest = self._kinds.pop(next(iter(self._kinds)))
+            if oldest.replay:  # torch frees cuBLAS's workspace with any graph, though the others still write into it
+                kind = _Kind(kind.inputs)
+                self._kinds = {name: kind}
         kind.inputs.fill(leaves)
         return kind
 

@@ -25,6 +25,7 @@ def _no_collection() -> Iterator[None]:
 
 class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
+        gc.collect()  # an earlier run's graphs: freed later, they would take cuBLAS's workspace from under ours
         # Autograd and cuBLAS remember streams, so eager steps take the one that is recorded.
         self.device, self.stream = device, torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()  # steps never run at once, so their graphs share memory

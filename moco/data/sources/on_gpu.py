@@ -69,7 +69,7 @@ class OnGpu(Photographs):
     def _uploaded(self, arrays: list[np.ndarray]) -> list[Tensor]:
         sizes = [array.size for array in arrays]
         packed = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=self.device.type == "cuda")
-        list(self.pool.map(np.copyto, np.split(packed.numpy(), np.cumsum(sizes)[:-1]), map(np.ravel, arrays)))
+        np.concatenate([array.ravel() for array in arrays], out=packed.numpy())
         return [part.view(array.shape) for part, array in zip(upload(packed, self.device).split(sizes), arrays)]
 
     def _images(self, rows: np.ndarray, read: list[Read]) -> list[Tensor]:
