@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -24,8 +24,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Device types that take the code written for GPUs: few, large operations, and no value read back. That code is right
 # on a CPU too, only slower, so tests and benchmarks add "cpu".
 GPU_PATH = {"cuda"}
-LANES = 4  # threads that may prepare data on a GPU at once
-_lanes = threading.Semaphore(LANES)
+alone = threading.Lock()  # held while a step is rehearsed or recorded, and by other threads while they use the GPU
 
 
 def on_gpu_path(device: torch.device) -> bool:
@@ -60,11 +59,12 @@ def tune_process(device: torch.device, precision: str) -> None:
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = precision != "fp32"
         torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
-    _keep_freed_blocks(1 << 30)
+    else:
+        _keep_freed_blocks(1 << 30)
 
 
 def _keep_freed_blocks(size: int) -> None:
-    """glibc hands each larger activation or image back to the kernel, and the next step faults its pages in again."""
+    """glibc hands each larger activation back to the kernel, and the next step faults its pages in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         for option in (trim_threshold, mmap_threshold):
@@ -101,27 +101,17 @@ def beside(work: Callable[[], T], device: torch.device, overlap: bool = True) ->
     return join
 
 
-@contextmanager
-def alone() -> Iterator[None]:
-    """Keeps other threads off the GPU, while a step is rehearsed or recorded."""
-    with ExitStack() as held:
-        for _ in range(LANES):
-            held.enter_context(_lanes)
-        yield
-
-
 class Aside:
-    """For threads that prepare tensors on a GPU while steps run. Each has a stream, which goes before the step's."""
+    """For a thread that prepares tensors on a GPU while steps run, in a stream that goes before theirs."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._own, self._on_gpu = device, threading.local(), device.type == "cuda"
+        self.device, self._on_gpu = device, device.type == "cuda"
+        self._stream = torch.cuda.Stream(device, priority=-1) if self._on_gpu else None
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """Ends once the GPU has done the work."""
-        if not hasattr(self._own, "stream"):
-            self._own.stream = torch.cuda.Stream(self.device, priority=-1) if self._on_gpu else None
-        with _lanes, torch.cuda.stream(self._own.stream):
+        with alone, torch.cuda.stream(self._stream):
             yield
             if self._on_gpu:
                 done = torch.cuda.Event(blocking=True)

@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from moco.system.device import alone
+
+_AHEAD = 16  # replays that may be waiting. With thousands, the driver has crashed.
 
 
 @contextmanager
@@ -29,6 +32,7 @@ class CudaGraphs:
         # Autograd and cuBLAS remember streams, so eager steps take the one that is recorded.
         self.device, self.stream = device, torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()  # steps never run at once, so their graphs share memory
+        self._waiting: deque[torch.cuda.Event] = deque()
 
     def run(self, step: Callable[[], Any]) -> Any:
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
@@ -40,7 +44,7 @@ class CudaGraphs:
 
     def rehearse(self, step: Callable[[], Any]) -> tuple[Any, str | None]:
         """Run the step, and say where it waited for the GPU. That would break a recording midway, which is messy."""
-        with alone(), warnings.catch_warnings(record=True) as caught:
+        with alone, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             before = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("warn")
@@ -54,7 +58,7 @@ class CudaGraphs:
     def record(self, step: Callable[[], Any]) -> Callable[[], Any]:
         """A function that replays the step and returns its result, always in the same tensors."""
         graph = torch.cuda.CUDAGraph()
-        with alone(), _no_collection(), torch.cuda.stream(self.stream):
+        with alone, _no_collection(), torch.cuda.stream(self.stream):
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()  # a graph's pool cannot take what eager steps have left cached
             # Other threads go on meanwhile: those that read data, and NCCL's watchdog.
@@ -68,7 +72,10 @@ class CudaGraphs:
             graph.capture_end()
 
         def replay() -> Any:
+            if len(self._waiting) == _AHEAD:
+                self._waiting.popleft().synchronize()
             graph.replay()
+            self._waiting.append(torch.cuda.current_stream(self.device).record_event())
             return result
 
         return replay

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 
@@ -18,13 +18,12 @@ from moco.data.source import Seeds
 from moco.data.sources.photographs import Photographs
 from moco.data.views import crop_kernel
 from moco.data.views.augment import Augmenter, draw_boxes
-from moco.system.device import LANES, Aside, upload
+from moco.system.device import Aside, upload
 from moco.system.kernels import trusted
 
 log = logging.getLogger("moco")
 _SHARE = 0.2  # of a GPU's free memory, that decoded images may take
 _EACH = 16  # samples for a thread at a time
-_BATCH = 64  # files for one call of the decoder
 _UNKNOWN, _FOR_GPU, _FOR_HOST = range(3)
 Read = bytes | np.ndarray  # a JPEG file, or pixels
 
@@ -40,7 +39,7 @@ class OnGpu(Photographs):
     def __init__(self, files: StandIns | Rows, augmenter: Augmenter, data: Data) -> None:
         super().__init__(files, augmenter, data)
         self.device, self._aside = augmenter.device, Aside(augmenter.device)
-        self._threads = ThreadPoolExecutor(LANES, "crop")
+        self._thread = ThreadPoolExecutor(1, "crop")
         self._kept: Tensor | None = None  # the pixels of `decoded`
         self._routes: np.ndarray | None = None  # for each file, once it has been seen
         if isinstance(files, StandIns) and augmenter.channels == 3 and trusted("JPEG", jpeg.decoder_trial, self.device):
@@ -100,20 +99,10 @@ class OnGpu(Photographs):
             crop_kernel.resized_crops(layouts, boxes, crops, augmenter.spec["interpolation"])
         return crops
 
-    def _start(self, rows: np.ndarray, seeds: Seeds, kept: bool) -> Future[Tensor]:
-        parts = np.split(rows, range(_EACH, len(rows), _EACH))
-        reading = None if kept else self.pool.map(lambda some: [self._read(row) for row in some], parts)
-        return self._threads.submit(self._crop, rows, seeds, reading)
-
     def fetch(self, rows: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
-        """In several lanes: the decoder ends each image in a small kernel, which must wait for a gap in the step."""
-        kept = self._kept is not None and self.decoded is not None and bool(self.decoded.shapes[rows].all())
-        each = len(rows) if kept else _BATCH
-        parts = [slice(start, start + each) for start in range(0, len(rows), each)]
-        started = [self._start(rows[part], {view: row[part] for view, row in seeds.items()}, kept) for part in parts]
-
-        def deliver() -> list[Tensor]:
-            crops = [self._aside.handed_over(part.result()).chunk(len(seeds)) for part in started]
-            return [torch.cat(view) for view in zip(*crops)]
-
-        return deliver
+        reading = None
+        if self._kept is None or self.decoded is None or not self.decoded.shapes[rows].all():
+            parts = np.split(rows, range(_EACH, len(rows), _EACH))
+            reading = self.pool.map(lambda some: [self._read(row) for row in some], parts)
+        cropping = self._thread.submit(self._crop, rows, seeds, reading)
+        return lambda: list(self._aside.handed_over(cropping.result()).split(len(rows)))
