@@ -7,14 +7,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moco.data.draws import Stream, permutation
 from moco.evaluation.features import blocks
 from moco.evaluation.neighbours import nearest
 from moco.evaluation.polling import Poll, never
 from moco.losses.logits import unit
 
+_UNEVEN = 1.5  # the largest class over the smallest
+
 
 def accuracy(predicted: np.ndarray, labels: np.ndarray) -> float:
     return 100 * float((predicted == labels).mean())
+
+
+def accuracies(name: str, predicted: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """Where the classes are uneven, also the mean of each class's own accuracy."""
+    _, index, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    scores = {name: accuracy(predicted, labels)}
+    if sizes.max() > _UNEVEN * sizes.min():
+        scores[f"{name}_balanced"] = 100 * float((np.bincount(index, predicted == labels) / sizes).mean())
+    return scores
+
+
+def labelled_share(labels: np.ndarray, percent: int) -> np.ndarray:
+    """That share of each class's rows, rounded up. The draw is fixed, and a smaller share lies within a larger."""
+    shuffled = permutation(len(labels), Stream.SUBSET, len(labels))
+    rows, sizes = shuffled[np.argsort(labels[shuffled], kind="stable")], np.bincount(labels)
+    place = np.arange(len(rows)) - (sizes.cumsum() - sizes)[labels[rows]]
+    return np.sort(rows[100 * place < percent * sizes[labels[rows]]])
 
 
 def knn(

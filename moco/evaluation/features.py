@@ -29,6 +29,10 @@ def allocate(count: int, width: int) -> Tensor:
         return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(count, width)))
 
 
+def taken(features: Tensor, rows: np.ndarray) -> Tensor:
+    return torch.index_select(features, 0, torch.from_numpy(rows), out=allocate(len(rows), features.shape[1]))
+
+
 def row_ranges(count: int, width: int) -> Iterator[slice]:
     each = max(1, min(1 << 16, _BLOCK_ELEMENTS // width))
     return (slice(start, start + each) for start in range(0, count, each))

@@ -83,9 +83,9 @@ class Material:
             published_probe, self._encoder, self._source, self.features, self.settings.layer, self.device, protocol
         )
 
-    def judge(self, predicted: np.ndarray) -> float:
+    def judge(self, name: str, predicted: np.ndarray) -> dict[str, float]:
         answers = np.asarray(self.labels)
         if not self._judged:
             self._details["confused"] = classifiers.confused_pairs(predicted, answers, self.task.classes)
         self._judged = True
-        return classifiers.accuracy(predicted, answers)
+        return classifiers.accuracies(name, predicted, answers)

@@ -11,11 +11,12 @@ from moco.config.schema import Eval
 from moco.data.source import Retrieval, Similarity
 from moco.evaluation import classifiers, ranking
 from moco.evaluation import geometry as shape
+from moco.evaluation.features import taken
 from moco.evaluation.polling import Poll
 from moco.losses.logits import unit
 
 Scores = dict[str, float]
-Judge = Callable[[np.ndarray], float]  # the accuracy of these predictions; the first also give the confused pairs
+Judge = Callable[[str, np.ndarray], Scores]  # of predictions, under a name; the first also give the confused pairs
 
 
 def knn(
@@ -26,10 +27,9 @@ def knn(
     settings: Eval,
     device: torch.device,
     poll: Poll,
-) -> float:
-    return judge(
-        classifiers.knn(train_features, train_labels, features, device, settings.knn_k, settings.knn_temperature, poll)
-    )
+) -> Scores:
+    k, temperature = settings.knn_k, settings.knn_temperature
+    return judge("knn", classifiers.knn(train_features, train_labels, features, device, k, temperature, poll))
 
 
 def linear(
@@ -40,16 +40,27 @@ def linear(
     published_probe: Callable[[], np.ndarray] | None,
     device: torch.device,
     poll: Poll,
-) -> float:
+) -> Scores:
     if published_probe:
-        return judge(published_probe())
-    return judge(classifiers.linear_probe(train_features, train_labels, features, device, poll))
+        return judge("linear", published_probe())
+    return judge("linear", classifiers.linear_probe(train_features, train_labels, features, device, poll))
+
+
+def few_labels(
+    train_features: Tensor, train_labels: np.ndarray, features: Tensor, judge: Judge, device: torch.device, poll: Poll
+) -> Scores:
+    scores: Scores = {}
+    for percent in (10, 1):
+        rows = classifiers.labelled_share(train_labels, percent)
+        predicted = classifiers.linear_probe(taken(train_features, rows), train_labels[rows], features, device, poll)
+        scores |= judge(f"linear_{percent}_percent", predicted)
+    return scores
 
 
 def prototype(
     train_features: Tensor, train_labels: np.ndarray, features: Tensor, judge: Judge, device: torch.device, poll: Poll
-) -> float:
-    return judge(classifiers.nearest_prototype(train_features, train_labels, features, device, poll))
+) -> Scores:
+    return judge("prototype", classifiers.nearest_prototype(train_features, train_labels, features, device, poll))
 
 
 def retrieval(features: Tensor, labels: np.ndarray, device: torch.device, poll: Poll) -> Scores:
@@ -89,6 +100,6 @@ def recall_at_10(
     return scores
 
 
-def zero_shot(features: Tensor, labels: np.ndarray, prompts: Tensor, device: torch.device, poll: Poll) -> float:
+def zero_shot(features: Tensor, labels: np.ndarray, prompts: Tensor, device: torch.device, poll: Poll) -> Scores:
     predicted = classifiers.nearest_prototype(prompts, np.arange(len(prompts)), features, device, poll)
-    return classifiers.accuracy(predicted, labels)
+    return classifiers.accuracies("zero_shot", predicted, labels)

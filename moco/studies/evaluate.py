@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,11 +17,12 @@ from moco.config.schema import Config
 from moco.data import ledger
 from moco.data.format_one import STAMP
 from moco.data.notices import some
-from moco.data.source import Retrieval, Source
+from moco.data.source import Retrieval, Source, Spec
 from moco.data.sources.interactions import require_same_ids
 from moco.errors import MocoError
 from moco.evaluation import published_probe
 from moco.evaluation.evaluator import Evaluator
+from moco.evaluation.metrics import Scores
 from moco.runs.opening import build_source
 from moco.runs.trained import Trained, load_trained
 from moco.studies.report.page import details_section, page
@@ -39,9 +41,9 @@ def _every_metric(config: Config, source: Source) -> list[str]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly(level: int = logging.ERROR) -> Iterator[None]:
     before = log.level
-    log.setLevel(logging.ERROR)
+    log.setLevel(max(level, before))
     try:
         yield
     finally:
@@ -76,7 +78,7 @@ def _refuse_trained_on(path: Path, trained: Trained, source: Source, other_data:
     if record := ledger.read_ledger(path) if path.is_dir() else None:
         keys: np.ndarray | None = record.trained
     else:
-        with _quietly():
+        with quietly():
             own = load_trained(path, {}, {"eval.metrics": []}).config
             keys, other_data = _recall(trained, own, source), own.data.root != trained.config.data.root
     changed = ledger.changes(record.inventory, census.inventory) if record and not other_data else ""
@@ -97,39 +99,55 @@ def _refuse_trained_on(path: Path, trained: Trained, source: Source, other_data:
         log.warning("%s", since)
 
 
-def evaluate(path: Path, overrides: Settings) -> dict[str, float]:
-    trained = load_trained(path, overrides, {"eval.metrics": []})
-    config, device = trained.config, trained.device
-    if config.data.root == str(path.absolute()):
-        raise MocoError(f"{path} names no data. Set data.root to a folder with train/ and val/ class folders.")
+def ready(config: Config, device: torch.device, like: Spec | None) -> tuple[Config, Source]:
+    """The settings to evaluate with, and their data."""
     if config.data.root and not Path(config.data.root).exists():
         raise MocoError(f"data.root: {config.data.root} does not exist. Set it to the data to evaluate on.")
     if config.eval.probe == "imagenet":  # its views are not those that alignment is measured on
         config = amend(config, published_probe.AUGMENT | {"eval.metrics": config.eval.metrics or ["linear"]})
     tune_process(device, config.train.precision)
-    ours = _is_ours(path, trained)
-    like = trained.inputs[0] if ours else trained.inputs[0] | {STAMP: ""}
     source = build_source(config, device, like, views=config.views_part.target is not None)
     if source.benchmark is None:
         raise MocoError(f"{config.data.root} has no held-out split with labels or scores (see docs/data.md).")
-    if trained.inputs[-1]["kind"] == "id":
-        require_same_ids("item", trained.inputs[-1]["names"], source.inputs[-1].get("names", []))
-    if ours:
-        _refuse_trained_on(path, trained, source, other_data=bool({"data.root", "data.name"} & overrides.keys()))
+    return config, source
+
+
+def with_metrics(config: Config, source: Source, overrides: Settings) -> Config:
+    """Those that were asked for, or else all that the data allows."""
     own = {key: value for key, value in overrides.items() if key not in FIELDS}  # a metric's, once it is in use
     config = amend(config, {"eval.metrics": config.eval.metrics or _every_metric(config, source)} | own)
     if config.views_part.target is None and any(
         p.name == "views" for part in config.metric_parts for p in part.wants()
     ):
         raise missing([config.views_part])
-    evaluator = Evaluator(config, source, device, picture="eval.metrics" not in overrides)
+    return config
+
+
+def show(split: str | None, scores: Scores, details: dict[str, Any]) -> None:
+    log.info("Scores on the %s split:", split)
+    for name, value in scores.items():
+        log.info("%-28s %8.2f", name, value)
+    for first, second, count in details.get("confused", []):
+        log.info("confused: %s / %s, %d times", first, second, count)
+
+
+def evaluate(path: Path, overrides: Settings, picture: bool = True) -> Scores:
+    """`picture` allows a t-SNE picture, which is drawn where no metric is named."""
+    trained = load_trained(path, overrides, {"eval.metrics": []})
+    if trained.config.data.root == str(path.absolute()):
+        raise MocoError(f"{path} names no data. Set data.root to a folder with train/ and val/ class folders.")
+    ours = _is_ours(path, trained)
+    like = trained.inputs[0] if ours else trained.inputs[0] | {STAMP: ""}
+    config, source = ready(trained.config, trained.device, like)
+    if trained.inputs[-1]["kind"] == "id":
+        require_same_ids("item", trained.inputs[-1]["names"], source.inputs[-1].get("names", []))
+    if ours:
+        _refuse_trained_on(path, trained, source, other_data=bool({"data.root", "data.name"} & overrides.keys()))
+    config = with_metrics(config, source, overrides)
+    evaluator = Evaluator(config, source, trained.device, picture and "eval.metrics" not in overrides)
     scores = evaluator(trained.encoder, trained.step or 0)
     about = ledger.describe(source, config)
-    log.info("Scores on the %s split:", about["split"])
-    for name, value in scores.items():
-        log.info("%-24s %8.2f", name, value)
-    for first, second, count in evaluator.state.get("confused", []):
-        log.info("confused: %s / %s, %d times", first, second, count)
+    show(about["split"], scores, evaluator.state)
 
     # Named for what was evaluated, so that only a repeat of the same evaluation replaces a result.
     name = f"eval-{short_hash([overrides, trained.step, about])}"

@@ -5,11 +5,13 @@ from pytorch_metric_learning.distances import CosineSimilarity
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 from pytorch_metric_learning.utils.inference import CustomKNN
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from moco.evaluation import classifiers, features, geometry, neighbours, ranking
+from moco.evaluation import classifiers, features, geometry, metrics, neighbours, ranking
+from moco.evaluation.polling import never
 from moco.losses.logits import unit
 from tests.helpers import CPU
 
@@ -47,6 +49,32 @@ def test_the_linear_probe_matches_scikit_learn_at_any_scale_of_features(blobs):
     expected = make_pipeline(StandardScaler(), LogisticRegression()).fit(train, labels).predict(queries)
     for scale in (1e-3, 1e3):
         assert (classifiers.linear_probe(train * scale, labels, queries * scale, CPU) == expected).mean() >= 0.99
+
+
+def test_balanced_accuracy_matches_scikit_learn_where_classes_are_uneven():
+    random = np.random.default_rng(0)
+    labels = np.repeat([0, 2, 5], [80, 15, 5])
+    predicted = np.where(random.random(100) < 0.6, labels, 0)
+    assert classifiers.accuracies("knn", predicted, labels) == pytest.approx(
+        {"knn": 100 * (predicted == labels).mean(), "knn_balanced": 100 * balanced_accuracy_score(labels, predicted)}
+    )
+    assert list(classifiers.accuracies("knn", predicted[65:95], labels[65:95])) == ["knn"]
+
+
+def test_few_labels_take_their_share_of_every_class():
+    labels = np.random.default_rng(0).permutation(np.repeat([0, 1, 3], [1000, 230, 4]))
+    one, ten = (classifiers.labelled_share(labels, percent) for percent in (1, 10))
+    assert np.bincount(labels[one]).tolist() == [10, 3, 0, 1] and np.bincount(labels[ten]).tolist() == [100, 23, 0, 1]
+    assert set(one) < set(ten)
+
+
+def test_the_probe_with_few_labels_sees_only_those(blobs):
+    train, labels, queries = blobs
+    found = metrics.few_labels(train, labels, queries, lambda name, predicted: {name: predicted}, CPU, never)
+    for percent in (1, 10):
+        rows = classifiers.labelled_share(labels, percent)
+        theirs = make_pipeline(StandardScaler(), LogisticRegression()).fit(train[rows], labels[rows])
+        assert (found[f"linear_{percent}_percent"] == theirs.predict(queries)).mean() >= 0.99
 
 
 def test_nearest_prototype(blobs):
