@@ -7,7 +7,7 @@ from pathlib import Path
 
 from moco.config import recipes
 from moco.config.identity import experiment_hash, short_hash
-from moco.config.parse import Settings, amend, as_saved, expand_variant, validate
+from moco.config.parse import Settings, amend, as_saved, expand_variant
 from moco.config.schema import Config
 from moco.data import ledger
 from moco.data.source import Source
@@ -34,8 +34,8 @@ def _settings(name: str, recipe: str, given: Settings) -> Config:
     for key in given:
         if key.startswith(_OF_TRAINING) and key not in _FREE:
             raise MocoError(f"{key} would be ignored, since the weights of {name} are scored as they were published.")
-    unscored = {"out": None, "eval.metrics": [], "eval.layer": "backbone", "continual.tasks": None}
-    config = validate(recipes.read(recipes.find(recipe)) | unscored | given | _AS_PUBLISHED | {"model.backbone": name})
+    unscored: Settings = {"out": None, "eval.metrics": [], "eval.layer": "backbone", "continual.tasks": None}
+    config = recipes.load(recipe, unscored | given | _AS_PUBLISHED | {"model.backbone": name})
     if config.eval.layer == "head":
         raise MocoError(f"eval.layer=head: {name} is a backbone alone.")
     if config.data_part.traits.towers > 1:
@@ -62,7 +62,8 @@ def score_published(name: str, overrides: Settings) -> Path:
     config, source = ready(with_precision(config, device), device, None)
     config, about = with_metrics(config, source, overrides), ledger.describe(source, config)
     label = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII).strip("._")[:100]
-    folder = RunFolder(config.out or f"runs/{label}-published-{short_hash([experiment_hash(config), about])}")
+    default = f"runs/{label}-published-{short_hash([experiment_hash(config), about])}"
+    folder = RunFolder(str(config.out) if "out" in overrides else default)
     if (folder.path / MANIFEST).exists():
         raise MocoError(f"{folder.path} is a sweep's folder. Choose another `out`.")
     config = amend(config, {"out": str(folder.path)})
