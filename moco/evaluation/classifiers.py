@@ -1,6 +1,7 @@
 """Predicting classes from frozen features. Each returns a label for every query."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,7 +13,9 @@ from moco.evaluation.features import blocks
 from moco.evaluation.neighbours import nearest
 from moco.evaluation.polling import Poll, never
 from moco.losses.logits import unit
+from moco.system.private import dot_rows
 
+_KEPT_ELEMENTS = 1 << 25  # the probe standardises so many features once, and more at every pass
 _UNEVEN = 1.5  # the largest class over the smallest
 
 
@@ -67,32 +70,43 @@ def nearest_prototype(
 def linear_probe(
     train: Tensor, labels: np.ndarray, queries: Tensor, device: torch.device, poll: Poll = never
 ) -> np.ndarray:
-    """Logistic regression on standardised features, with scikit-learn's default penalty. L-BFGS needs no rate."""
-    count, targets = len(train), torch.from_numpy(labels).to(device)
+    """Logistic regression on standardised features, with scikit-learn's default penalty and tolerance.
+
+    L-BFGS needs no rate.
+    """
+    count, classes = len(train), int(labels.max()) + 1
     mean = torch.stack([block.sum(0) for _, block in blocks(train, device, poll)]).sum(0) / count
     squares = [(block - mean).square().sum(0) for _, block in blocks(train, device, poll)]
     variance = torch.stack(squares).sum(0) / count
     scale = torch.where(variance > 1e-12, variance.rsqrt(), 0)
-    weight = torch.zeros(int(labels.max()) + 1, train.shape[1], device=device, requires_grad=True)
-    bias = torch.zeros(len(weight), device=device, requires_grad=True)
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=300, history_size=20, line_search_fn="strong_wolfe")
 
-    def logits(block: Tensor) -> Tensor:
-        return F.linear(block - mean, weight * scale, bias)
+    def standardised(features: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """With a last column of ones, for the bias."""
+        return (
+            (rows, F.pad((block - mean) * scale, (0, 1), value=1.0)) for rows, block in blocks(features, device, poll)
+        )
+
+    kept = list(standardised(train)) if train.numel() <= _KEPT_ELEMENTS else None
+    targets, weight = torch.from_numpy(labels).to(device)[None], torch.zeros(classes, len(mean) + 1, device=device)
+    penalised = F.pad(torch.ones_like(mean), (0, 1))
 
     def objective() -> Tensor:
-        optimizer.zero_grad()
-        total = weight.square().sum() / (2 * count)
-        total.backward()
-        for rows, block in blocks(train, device, poll):
-            loss = F.cross_entropy(logits(block), targets[rows], reduction="sum") / count
-            loss.backward()
-            total = total.detach() + loss.detach()
-        return total
+        gradient = weight * penalised
+        total = gradient.square().sum(dtype=torch.float64) / 2
+        for rows, block in kept or standardised(train):
+            poll()
+            chances, true = dot_rows(weight, block).log_softmax(0), targets[:, rows]  # (classes, rows)
+            total -= chances.gather(0, true).sum(dtype=torch.float64)
+            errors = chances.exp_().scatter_add_(0, true, chances.new_full(true.shape, -1))
+            gradient.addmm_(errors, block)
+        weight.grad = gradient / count
+        return total / count
 
-    optimizer.step(objective)
-    with torch.no_grad():
-        return torch.cat([logits(block).argmax(1).cpu() for _, block in blocks(queries, device)]).numpy()
+    search = torch.optim.LBFGS(
+        [weight], max_iter=300, tolerance_grad=1e-4, history_size=10, line_search_fn="strong_wolfe"
+    )
+    search.step(objective)
+    return torch.cat([dot_rows(block, weight).argmax(1).cpu() for _, block in standardised(queries)]).numpy()
 
 
 def confused_pairs(predicted: np.ndarray, labels: np.ndarray, classes: list[str]) -> list[tuple[str, str, int]]:

@@ -1,6 +1,8 @@
 """Encoding a whole split, and reading it back in blocks of bounded size."""
 
+import logging
 import tempfile
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,9 +15,13 @@ from moco.evaluation.polling import Poll, never
 from moco.models.encoder import Encoder
 from moco.system.files import cache_folder
 
+log = logging.getLogger("moco")
 _IN_MEMORY_BYTES = 1 << 28
 _BLOCK_ELEMENTS = 1 << 23
-_BATCH = 256
+# Of one batch. A processor is fastest on what fits its cache.
+_CPU_VALUES, _CPU_TOKENS = 1 << 17, 1 << 10
+_GPU_ROWS, _GPU_TOKENS = 256, 1 << 14
+_SECONDS_BETWEEN_LINES = 10
 
 
 def allocate(count: int, width: int) -> Tensor:
@@ -44,28 +50,45 @@ def blocks(features: Tensor, device: torch.device, poll: Poll = never) -> Iterat
         yield rows, features[rows].to(device)
 
 
+def _batches(items: Items, values: int, device: torch.device) -> Iterator[np.ndarray]:
+    """Rows for all ranks together. `values` are those of one input."""
+    on_cpu = device.type == "cpu"
+    if items.lengths is None:
+        each = world_size() * (min(max(_CPU_VALUES // values, 32), 4096) if on_cpu else _GPU_ROWS)
+        yield from np.split(np.arange(items.count), range(each, items.count, each))
+        return
+    # Like lengths go together, and the longest first, so that a want of memory shows at once.
+    left, tokens = np.argsort(-items.lengths, kind="stable"), _CPU_TOKENS if on_cpu else _GPU_TOKENS
+    while len(left):
+        each = world_size() * max(1, tokens // max(1, items.lengths[left[0]]))
+        yield left[:each]
+        left = left[each:]
+
+
 def encode_items(encoder: Encoder, items: Items, layer: str, poll: Poll = never) -> Tensor:
     """Features (N, F) on the CPU of rank 0; other ranks get no rows. Each item is encoded once, by one rank."""
+
+    def read(rows: np.ndarray) -> tuple[np.ndarray, Tensor | None]:
+        return rows, items.read(mine) if len(mine := rows[my_share(len(rows))]) else None
+
     training = encoder.training
     encoder.eval()
     try:
-        width = encoder.embed(items.read(np.arange(1)), items.view, layer).shape[1]
-        device = next(encoder.parameters()).device
-        features = allocate(items.count if rank() == 0 else 0, width)
-        each = _BATCH * world_size()
-        order = np.arange(items.count) if items.lengths is None else np.argsort(items.lengths, kind="stable")
-        for start in range(0, items.count, each):
+        trial = encoder.embed(first := items.read(np.arange(1)), items.view, layer)
+        features = allocate(items.count if rank() == 0 else 0, trial.shape[1])
+        batches, done, said = map(read, _batches(items, first.numel(), trial.device)), 0, time.monotonic()
+        batch = next(batches, None)
+        while batch:
             poll()
-            rows = order[start : start + each]
-            mine = rows[my_share(len(rows))]
-            part = (
-                encoder.embed(items.read(mine), items.view, layer)
-                if len(mine)
-                else torch.empty(0, width, device=device)
-            )
-            joined = gather_shares(part, len(rows))
+            rows, inputs = batch
+            part = trial[:0] if inputs is None else encoder.embed(inputs, items.view, layer)
+            batch = next(batches, None)  # read while a GPU is at work
+            joined, done = gather_shares(part, len(rows)), done + len(rows)
             if rank() == 0:
                 features[rows] = joined.cpu()
+            if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
+                log.info("Encoded %s of %s.", f"{done:,}", f"{items.count:,}")
+                said = time.monotonic()
         return features
     finally:
         encoder.train(training)

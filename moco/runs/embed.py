@@ -117,7 +117,7 @@ def _name_arrays(names: list[str]) -> dict[str, np.ndarray]:
 
 def _write_arrays(out: Path, arrays: dict[str, np.ndarray]) -> None:
     """An .npz in which only text is compressed: it is mostly padding, and features would gain little."""
-    with atomic(out) as file, ZipFile(file, "w") as archive:
+    with atomic(out) as file, ZipFile(file, "w", compresslevel=1) as archive:
         for name, array in arrays.items():
             archive.compression = ZIP_DEFLATED if array.dtype.kind == "U" else ZIP_STORED
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

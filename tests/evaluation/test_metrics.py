@@ -51,6 +51,12 @@ def test_the_linear_probe_matches_scikit_learn_at_any_scale_of_features(blobs):
         assert (classifiers.linear_probe(train * scale, labels, queries * scale, CPU) == expected).mean() >= 0.99
 
 
+def test_the_linear_probe_is_the_same_on_features_too_many_to_keep(blobs, monkeypatch):
+    kept = classifiers.linear_probe(*blobs, CPU)
+    monkeypatch.setattr(classifiers, "_KEPT_ELEMENTS", 0)
+    assert np.array_equal(classifiers.linear_probe(*blobs, CPU), kept)
+
+
 def test_balanced_accuracy_matches_scikit_learn_where_classes_are_uneven():
     random = np.random.default_rng(0)
     labels = np.repeat([0, 2, 5], [80, 15, 5])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ class Captions(Source):
         needed, rows = np.unique(file_of[used], return_inverse=True)
         training = np.unique(rows[: len(train)]).tolist()
         self._images, spec = hold_images(files[needed].tolist(), config, device, like, training=training)
-        self._rows, self._captions = rows[: len(train)], tokens(train.texts("caption"))
+        self._rows, self._captions = rows[: len(train)], cache(partial(tokens, train.texts("caption")))
         self.size, self.inputs = len(train), [spec, text_spec(config.data.max_tokens)]
         self.fingerprint = fingerprint([(record["image"], record["caption"]) for record in train])
         if not held_out:
@@ -79,9 +80,12 @@ class Captions(Source):
             class_names=prompts,
         )
 
+    def expect(self, reads: int) -> None:
+        self._captions()  # evaluation has no use for their tokens
+
     def request(self, ids: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         images = self._images.request(self._rows[ids], {0: seeds[0]}) if 0 in seeds else list
-        return lambda: [*images(), *(self._captions(ids) for view in seeds if view)]
+        return lambda: [*images(), *(self._captions()(ids) for view in seeds if view)]
 
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
         return self.request(ids, seeds)()

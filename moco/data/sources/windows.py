@@ -73,7 +73,7 @@ class Windows:
     def read(self, rows: np.ndarray, shift: np.ndarray | int = 0) -> Tensor:
         """(N, C, window). A shift stays inside the recording."""
         starts = self._first[rows] + np.clip(self.offset[rows] + shift, 0, self._last[rows])
-        return self.signal[upload(starts[:, None] + np.arange(self.window), self.signal.device)].mT
+        return self.signal.unfold(0, self.window, 1).mT[upload(starts, self.signal.device)].mT
 
     def items(self, labels: np.ndarray | None = None) -> Items:
         return Items(len(self.offset), self.read, labels=None if labels is None else labels[self.recording])
