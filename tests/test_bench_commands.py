@@ -28,6 +28,7 @@ def test_both_sides_give_the_same_features_and_scores(kind, tmp_path):
 
 def test_a_ratio_above_one_means_that_ours_is_faster(monkeypatch):
     monkeypatch.setattr(table, "_seconds", lambda job: job())
+    monkeypatch.setattr(table.gc, "freeze", lambda: None)
     assert (
         table._compared(lambda: 0.1, lambda: 0.3, "it", Pace(None, 3, 1)) == "0.100 s; it 0.300 s; 3.00× (3.00 to 3.00)"
     )

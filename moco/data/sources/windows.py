@@ -17,6 +17,7 @@ from moco.errors import MocoError
 from moco.system.device import upload
 
 log = logging.getLogger("moco")
+_BLOCK_ROWS = 4096
 
 
 def read_alike(
@@ -58,9 +59,12 @@ class Windows:
             mean, std = signal.mean(0, dtype=np.float64).tolist(), signal.std(0, dtype=np.float64).tolist()
             spec = spec | {"mean": mean, "std": [value or 1.0 for value in std]}
         self.spec, window = spec, spec["window"]
-        for start in range(0, len(signal), 1 << 16):  # in double precision, without a double copy of it all
-            block = signal[start : start + (1 << 16)]
-            block[:] = (block - spec["mean"]) / spec["std"]
+        signal = np.ascontiguousarray(signal)
+        # In double precision, a block at a time. Broadcasting over a few channels would be several times slower.
+        means, stds = (np.tile(spec[name], (_BLOCK_ROWS, 1)) for name in ("mean", "std"))
+        for start in range(0, len(signal), _BLOCK_ROWS):
+            block = signal[start : start + _BLOCK_ROWS]
+            block[:] = (block - means[: len(block)]) / stds[: len(block)]
         self.signal = torch.from_numpy(signal).to(device)
         self.window, self.recording = window, np.repeat(np.arange(len(recordings)), lengths // window)
         self.offset = np.concatenate([np.arange(length // window) * window for length in lengths])

@@ -3,6 +3,7 @@
 A module for each kind of data makes it up, names our settings, and holds the script that does the same work.
 """
 
+import gc
 import io
 import itertools
 import os
@@ -110,7 +111,9 @@ def _seconds(job: Job) -> float:
 def _compared(ours: Job, theirs: Job | None, name: str, pace: Pace) -> str:
     """In turns. Slow work gets fewer rounds."""
     times: list[list[float]] = []
-    while len(times) < pace.rounds and np.sum(times) < (3 if theirs else 1) * pace.seconds:
+    gc.freeze()  # or a round now and then would pay for a walk through all that was imported
+    fewest, seconds = (2, 3 * pace.seconds) if theirs else (1, pace.seconds)
+    while len(times) < pace.rounds and (len(times) < fewest or np.sum(times) < seconds):
         times.append([_seconds(job) for job in (ours, theirs) if job])
     mine, *others = zip(*times)
     if not others:
@@ -163,6 +166,7 @@ def commands(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
         raise MocoError('commands needs pandas and sentence-transformers. In the checkout, run: pip install ".[bench]"')
     plain.classifiers()  # loads the libraries whose threads are then limited
     torch.set_num_threads(1)
+    yield "In processor time, on one thread, in float32", "Ours; the alternative; theirs over ours. Slow rows: 2 rounds"
     with threadpool_limits(1):
         for kind in KINDS:
             yield from _kind(kind, scratch, pace)
