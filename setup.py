@@ -16,7 +16,7 @@ setup(
         "text": ["transformers>=5"],
         "dicom": ["pydicom>=3"],
         "heic": ["pillow-heif>=1"],
-        "bench": ["lightly>=1.6"],
+        "bench": ["lightly>=1.6", "pandas", "sentence-transformers>=5"],
         "dev": [
             "transformers>=5",
             "pydicom>=3",

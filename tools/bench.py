@@ -14,9 +14,11 @@ from moco.errors import MocoError
 from moco.system.device import choose_device, device_name
 from tools.benchmarks import baselines
 from tools.benchmarks.cases import CASES
+from tools.benchmarks.commands.table import commands
 from tools.benchmarks.race import Pace
 
 DEFAULT_CASES = {"cpu": [name for name in CASES if name != "gpu"], "cuda": ["gpu", "loss"]}
+CASES["commands"] = commands  # only by name: it has other alternatives than lightly
 
 
 def main() -> None:

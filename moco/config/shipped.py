@@ -83,5 +83,6 @@ _ship("policy", "transport", "memory.policies:Transport", budget=64)
 
 for _name in ("knn", "linear", "prototype", "retrieval", "clustering", "geometry"):
     _ship("metric", _name, f"evaluation.metrics:{_name}")
+_ship("metric", "few_labels", "evaluation.metrics:few_labels")
 for _name, _task in (("spearman", "similarity"), ("recall_at_10", "retrieval"), ("zero_shot", "prompts")):
     _ship("metric", _name, f"evaluation.metrics:{_name}", tasks=[_task])

@@ -35,8 +35,8 @@ def same(first: Tensor, second: Tensor) -> Tensor:
 
     Pairs have an id for each side, (N, 2) and (M, 2), and are the same if they share any.
     """
-    if first.ndim == 1:
-        return (first[:, None] == second) & (first[:, None] >= 0)
+    if first.ndim == 1:  # a strided row would be compared several times more slowly
+        return first.masked_fill(first < 0, -2)[:, None] == second.contiguous()
     return reduce(torch.logical_or, [same(own, other) for own in first.unbind(1) for other in second.unbind(1)])
 
 
@@ -48,7 +48,7 @@ def anchor_losses(logits: Tensor, positive: Tensor, kept: Tensor | None = None) 
     positives = positive.sum(1)
     counted = positives > 0
     masked = logits if kept is None else logits.masked_fill(~(kept | positive) & counted[:, None], -math.inf)
-    losses = masked.logsumexp(1) - (logits * positive).sum(1) / positives.clamp_min(1)
+    losses = -masked.log_softmax(1).where(positive, 0).sum(1) / positives.clamp_min(1)
     return torch.where(counted, losses, 0), counted
 
 

@@ -8,6 +8,7 @@ import torch
 from moco.data.plan import Plan
 from moco.distributed.collectives import gather
 from moco.errors import MocoError
+from moco.losses.given import against_given
 from moco.losses.in_batch import in_batch
 from moco.losses.selection import Tags
 from moco.methods.batch import Batch
@@ -32,11 +33,13 @@ class Pairs(Method):
         return super().plan(plan) | {"third": np.full_like(plan.content, -1) if plan.third is None else plan.third}
 
     def forward(self, batch: Batch) -> Outcome:
-        queries, tags, offered = self.encode(batch, 0), batch.tags, None
+        queries, tags = self.encode(batch, 0), batch.tags
         keys = torch.cat([gather(self.encode(batch, view)) for view in self.views[1:]])
         if self.columns > 1:
             tags = tags + Tags(batch.planned["third"], torch.full_like(tags.labels, -1))
+        candidates = self.in_batch(batch, keys, tags)
         if self.given_only:
-            offered = torch.arange(len(keys), device=keys.device) >= len(batch.ids)
-        loss = in_batch(queries, self.in_batch(batch, keys, tags, offered=offered), self.temperature)
+            loss = against_given(queries, candidates, len(batch.ids), self.temperature)
+        else:
+            loss = in_batch(queries, candidates, self.temperature)
         return self.outcome(batch, loss, queries)

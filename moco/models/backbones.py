@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from moco.config.registry import Part, find, parts
 from moco.data.source import Spec
 from moco.errors import MocoError
+from moco.models.rows import RowConv
 from moco.models.timm_models import timm_model
 from moco.system.seeding import repeated, seeded
 
@@ -34,7 +35,7 @@ def convnet16(channels: int) -> nn.Module:
 
 
 def convnet1d(channels: int) -> nn.Module:
-    return convnet(channels, nn.Conv1d, nn.BatchNorm1d, 7)
+    return convnet(channels, RowConv, nn.BatchNorm2d, 7)
 
 
 def embedding(spec: Spec) -> nn.Module:

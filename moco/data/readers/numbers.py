@@ -53,6 +53,9 @@ def _separates_thousands(mark: str, cells: pa.ChunkedArray, error: Refusal, data
 
 def _floats(cells: pa.ChunkedArray, error: Refusal, data: Data | None) -> np.ndarray:
     """NaN where a cell is no number."""
+    if len(cells) and re.fullmatch(r"[-+]?\d*\.(?!\d{3}$)\d+", cells[0].as_py()):  # surely a decimal point
+        with suppress(pa.ArrowInvalid):
+            return pc.cast(cells, pa.float64()).to_numpy()
     for mark in _GROUPED:
         if _separates_thousands(mark, cells, error, data):
             cells = pc.replace_substring(cells, mark, "")

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -62,15 +63,19 @@ class _Texts(Source):
         def tokens(texts: list[str]) -> Tokens:
             return Tokens(texts, config.model.backbone, config.data.max_tokens, device)
 
-        self._columns = [tokens(texts) for texts in columns]
+        self._columns = cache(lambda: [tokens(texts) for texts in columns])
         self.size, self.inputs = len(columns[0]), [text_spec(config.data.max_tokens)]
         self.fingerprint = fingerprint(columns)
         if held_out.has("score"):
             first, second = (tokens(held_out.texts(column)).items() for column in ("text", "second"))
             self.benchmark = Similarity(first, second, held_out.numbers("score"))
 
+    def expect(self, reads: int) -> None:
+        self._columns()  # evaluation has no use for their tokens
+
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
-        return [self._columns[min(view, len(self._columns) - 1)](ids) for view in seeds]
+        columns = self._columns()
+        return [columns[min(view, len(columns) - 1)](ids) for view in seeds]
 
 
 class Sentences(_Texts):
