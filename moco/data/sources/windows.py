@@ -17,6 +17,7 @@ from moco.errors import MocoError
 from moco.system.device import upload
 
 log = logging.getLogger("moco")
+_BLOCK_ROWS = 4096
 
 
 def read_alike(
@@ -58,9 +59,12 @@ class Windows:
             mean, std = signal.mean(0, dtype=np.float64).tolist(), signal.std(0, dtype=np.float64).tolist()
             spec = spec | {"mean": mean, "std": [value or 1.0 for value in std]}
         self.spec, window = spec, spec["window"]
-        for start in range(0, len(signal), 1 << 16):  # in double precision, without a double copy of it all
-            block = signal[start : start + (1 << 16)]
-            block[:] = (block - spec["mean"]) / spec["std"]
+        signal = np.ascontiguousarray(signal)
+        # In double precision, a block at a time. Broadcasting over a few channels would be several times slower.
+        means, stds = (np.tile(spec[name], (_BLOCK_ROWS, 1)) for name in ("mean", "std"))
+        for start in range(0, len(signal), _BLOCK_ROWS):
+            block = signal[start : start + _BLOCK_ROWS]
+            block[:] = (block - means[: len(block)]) / stds[: len(block)]
         self.signal = torch.from_numpy(signal).to(device)
         self.window, self.recording = window, np.repeat(np.arange(len(recordings)), lengths // window)
         self.offset = np.concatenate([np.arange(length // window) * window for length in lengths])
@@ -73,7 +77,7 @@ class Windows:
     def read(self, rows: np.ndarray, shift: np.ndarray | int = 0) -> Tensor:
         """(N, C, window). A shift stays inside the recording."""
         starts = self._first[rows] + np.clip(self.offset[rows] + shift, 0, self._last[rows])
-        return self.signal[upload(starts[:, None] + np.arange(self.window), self.signal.device)].mT
+        return self.signal.unfold(0, self.window, 1).mT[upload(starts, self.signal.device)].mT
 
     def items(self, labels: np.ndarray | None = None) -> Items:
         return Items(len(self.offset), self.read, labels=None if labels is None else labels[self.recording])
