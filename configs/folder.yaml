@@ -1,4 +1,5 @@
 # Your own images: moco train folder data.root=DIR
+if_pretrained: adapt  # the settings below would wreck published weights
 data: {name: folder}
 augment: {crop: 0.2, flip: 0.5, jitter: 0.8, brightness: 0.4, contrast: 0.4, saturation: 0.4, hue: 0.1, grey: 0.2}
 model: {backbone: resnet18, hidden: 512}

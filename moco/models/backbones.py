@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from moco.config.registry import Part, find, parts
 from moco.data.source import Spec
 from moco.errors import MocoError
-from moco.models.timm_models import timm_model
+from moco.models.hub_images import hub_model, hub_preprocessing
+from moco.models.timm_models import plain_name, published_settings, timm_model, timm_name
 from moco.system.seeding import repeated, seeded
 
 
@@ -66,6 +67,24 @@ def _with_small_stem(model: nn.Module, name: str, channels: int) -> None:
     model.conv1, model.maxpool = nn.Conv2d(channels, stem.out_channels, 3, 1, 1, bias=False), nn.Identity()
 
 
+def _published(name: str, spec: Spec, pretrained: bool) -> nn.Module:
+    if known := timm_name(name):
+        return timm_model(known, spec["channels"], spec["size"], pretrained)
+    return hub_model(name, spec["channels"], pretrained)
+
+
+def published_preprocessing(name: str) -> Spec:
+    """What an image model's published weights ask for, under the names of `data.*`, and the size that they know."""
+    if not (known := timm_name(name := plain_name(name))):
+        return hub_preprocessing(name)
+    published = published_settings(known)
+    return {key: published[key] for key in ("mean", "std", "interpolation")} | {
+        "size": published["input_size"][-1],
+        "centre_crop": min(1.0, published["crop_pct"]),
+        "squash": published["crop_mode"] != "center",  # also for the few that pad: both keep the whole image
+    }
+
+
 def create_backbone(
     name: str,
     spec: Spec,
@@ -89,7 +108,7 @@ def create_backbone(
         modes = ["entities"] if spec["entities"] else spec.get("pooling", ["mean" if pooling == "auto" else pooling])
         return TextBackbone(name, pretrained, modes, spec.get("dense", ()))
     elif kind == "image" and not part:
-        model = timm_model(name, spec["channels"], spec["size"], pretrained)
+        model = _published(plain_name(name), spec, pretrained)
     else:
         fitting = next((one.name for one in parts("model.backbone") if one.traits.input == kind), "a text model's name")
         raise MocoError(f"model.backbone={name} cannot read this data. Set model.backbone={fitting}.")

@@ -34,14 +34,14 @@ class GroupedBatchNorm(_BatchNorm):
     def __init__(self, plain: _BatchNorm, grouping: Grouping) -> None:
         super().__init__(plain.num_features, plain.eps, plain.momentum or 0.1, plain.affine, plain.track_running_stats)
         self.load_state_dict({key: plain.state_dict()[key] for key in self.state_dict()})
-        self.grouping = grouping
+        self.grouping, self.frozen = grouping, getattr(plain, "frozen", False)
         for name, layer in plain.named_children():  # timm folds dropout and the activation into its BatchNorm
             self.add_module(name, layer)
 
     def forward(self, input: Tensor) -> Tensor:
         groups, tracked = self.grouping.groups, self.grouping.tracked
         running = (self.running_mean, self.running_var) if tracked else (None, None)
-        if not self.training:
+        if self.frozen or not self.training:
             output = F.batch_norm(
                 input,
                 self.running_mean,
@@ -91,6 +91,13 @@ class GroupedBatchNorm(_BatchNorm):
         return output.to(input.dtype).view(channels_last.shape).movedim(-1, 1)
 
 
+def freeze_statistics(module: nn.Module) -> None:
+    """Once grouped, these layers normalise by the statistics that they have, and keep them. Gains and biases learn."""
+    for layer in module.modules():
+        if isinstance(layer, _BatchNorm) and layer.track_running_stats:
+            layer.frozen = True  # type: ignore[assignment]
+
+
 def group_batchnorm(module: nn.Module, grouping: Grouping) -> None:
     for name, child in module.named_children():
         if isinstance(child, _BatchNorm):
@@ -100,5 +107,6 @@ def group_batchnorm(module: nn.Module, grouping: Grouping) -> None:
 
 
 def running_statistics(module: nn.Module) -> list[Tensor]:
-    layers = [layer for layer in module.modules() if isinstance(layer, GroupedBatchNorm)]
+    """Those that training moves."""
+    layers = [layer for layer in module.modules() if isinstance(layer, GroupedBatchNorm) and not layer.frozen]
     return [buffer for layer in layers for buffer in (layer.running_mean, layer.running_var) if buffer is not None]

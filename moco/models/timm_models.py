@@ -1,7 +1,9 @@
 """timm's models, from its registry, a hub or a folder."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,15 +11,41 @@ from torch import nn
 
 from moco.errors import MocoError, suggestion
 from moco.models.vit import VITS
+from moco.system.pretrained import model_json
 
 _SOURCES = ("hf-hub:", "local-dir:")
+
+
+def plain_name(name: str) -> str:
+    """Without what people copy with it: the hub's address, and `timm/` before a name that timm itself knows."""
+    import timm
+
+    name = re.sub(r"^https?://(huggingface|hf)\.co/([^/]+/[^/?#]+).*", r"\2", name.replace("hf_hub:", "hf-hub:"))
+    bare = name.removeprefix("timm/")
+    return bare if bare != name and bare in timm.list_pretrained() else name
+
+
+def timm_name(name: str) -> str | None:
+    """What timm calls the model of this plain name. None: it is in the format of transformers."""
+    folder = Path(name, "config.json").is_file()
+    if name.startswith(_SOURCES) or not ("/" in name or folder) or _is_stock(name):
+        return name
+    if (about := model_json(name, "config.json")) is None:
+        raise MocoError(f"model.backbone={name} is neither a folder with a config.json nor a model on the hub.")
+    return _SOURCES[folder] + name if "architecture" in about else None
+
+
+def _is_stock(name: str) -> bool:
+    import timm
+
+    return "/" not in name and timm.is_model(name)
 
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     import timm
 
-    if not name.startswith(_SOURCES) and not timm.is_model(name):
+    if not name.startswith(_SOURCES) and not _is_stock(name):
         known = ["convnet16", *VITS, *timm.list_models()]
         raise MocoError(f"model.backbone={name} is neither convnet16 nor a timm model.{suggestion(name, known)}")
     try:

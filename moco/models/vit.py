@@ -1,5 +1,7 @@
 """MoCo v3's ViTs: twelve heads at every width, fixed sine-cosine positions and Xavier initialisation."""
 
+import math
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -38,6 +40,21 @@ def position_table(side: int, width: int) -> Tensor:
     angles = [place[:, None] * rates for place in (places // side, places % side)]
     table = torch.cat([wave(angle) for angle in angles for wave in (torch.sin, torch.cos)], 1)
     return torch.cat([torch.zeros(1, width), table])[None]
+
+
+def with_fitting_positions(tensors: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """A ViT's tensors from another image size, with the square of patch positions resampled to `model`'s."""
+    from timm.layers import resample_abs_pos_embed
+
+    table, own = tensors.get("pos_embed"), getattr(model, "pos_embed", None)
+    grid = getattr(getattr(model, "patch_embed", None), "grid_size", None)
+    if table is None or own is None or grid is None or table.ndim != 3 or table.shape[::2] != own.shape[::2]:
+        return dict(tensors)
+    before = own.shape[1] - math.prod(grid)  # the class token and any registers
+    patches = table.shape[1] - before
+    if patches < 1 or math.isqrt(patches) ** 2 != patches:
+        return dict(tensors)
+    return {**tensors, "pos_embed": resample_abs_pos_embed(table, list(grid), num_prefix_tokens=before)}
 
 
 @torch.no_grad()

@@ -13,8 +13,8 @@ from moco.config.registry import find
 from moco.config.schema import Config
 from moco.data.source import Spec
 from moco.errors import MocoError
+from moco.models.backbones import published_preprocessing
 from moco.models.sentence_layout import Layout, read_layout
-from moco.models.timm_models import published_settings
 from moco.runs.weights import read_weights
 from moco.system.pretrained import from_pretrained
 
@@ -31,11 +31,7 @@ def _image_preprocessing(config: Config) -> Spec:
         log.warning("%s names no preprocessing. Set data.mean and data.std if it needs its own.", model.weights)
     if not model.pretrained or find("model.backbone", model.backbone):
         return {}
-    published = published_settings(model.backbone)
-    return {key: published[key] for key in ("mean", "std", "interpolation")} | {
-        "centre_crop": min(1.0, published["crop_pct"]),
-        "squash": published["crop_mode"] != "center",  # also for the few that pad: both keep the whole image
-    }
+    return published_preprocessing(model.backbone)
 
 
 def with_preprocessing(config: Config, like: Spec | None) -> Config:

@@ -1,5 +1,6 @@
 """A tower's backbone as a run starts it: from scratch, from published weights, or from `model.weights`."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -9,13 +10,15 @@ from moco.config.registry import find
 from moco.config.schema import Config, Model
 from moco.data.source import Spec
 from moco.errors import MocoError
-from moco.models.backbones import check_foreign, create_backbone
+from moco.models.backbones import check_foreign, create_backbone, published_preprocessing
+from moco.models.batchnorm import freeze_statistics
 from moco.models.sentence_layout import read_layout
-from moco.models.timm_models import published_settings
+from moco.models.timm_models import plain_name
 from moco.runs import checkpoint
 from moco.runs.weights import Weights, load_exactly, read_export, read_weights, stock_model
 from moco.system.pretrained import model_file
 
+log = logging.getLogger("moco")
 _SAME_NETWORK = {"moco_v3_vit_base": "vit_base_patch16_224"}
 
 
@@ -23,8 +26,10 @@ def backbone_name(config: Config, inputs: list[Spec], side: int) -> str:
     return config.model.text_backbone if side and inputs[side]["kind"] == "text" else config.model.backbone
 
 
-def _network(name: str) -> str:
-    return _SAME_NETWORK.get(name, name.partition(".")[0])
+def _network(name: str) -> str | None:
+    """A hub's or a folder's name says nothing of it."""
+    name = plain_name(name)
+    return None if {":", "/"} & set(name) or Path(name).is_dir() else _SAME_NETWORK.get(name, name.partition(".")[0])
 
 
 def require_as_trained(weights: Weights, model: Model, spec: Spec, origin: Path) -> None:
@@ -34,8 +39,7 @@ def require_as_trained(weights: Weights, model: Model, spec: Spec, origin: Path)
         raise MocoError(f"model.weights: {origin} reads {before['kind']} data, and this is {spec['kind']} data.")
     if spec["kind"] == "image" and before:
         name, stem = weights.model.get("backbone", model.backbone), weights.model.get("small_stem", model.small_stem)
-        # A hub's or a folder's name says nothing of the network.
-        if ":" not in name + model.backbone and _network(name) != _network(model.backbone):
+        if len({_network(name), _network(model.backbone)} - {None}) > 1:
             raise MocoError(f"{origin} was trained as {name}, not {model.backbone}. Set model.backbone={name}.")
         if stem != model.small_stem:
             raise MocoError(f"{origin} has another first layer. Set model.small_stem={str(stem).lower()}.")
@@ -44,16 +48,20 @@ def require_as_trained(weights: Weights, model: Model, spec: Spec, origin: Path)
         raise MocoError(f"model.weights: {origin} has other ids or channels, or another order: {', '.join(names[:8])}.")
 
 
-def _require_whole_patches(backbone: nn.Module, name: str, size: int) -> None:
-    layer = getattr(getattr(backbone, "patch_embed", None), "proj", None)
+def _patch_side(backbone: nn.Module) -> int:
+    """Of the patches that a ViT cuts without padding. 1 for any other network."""
+    embedding = getattr(backbone, "patch_embed", None)
+    if hasattr(getattr(backbone, "embeddings", None), "patch_embeddings"):  # as transformers names it
+        embedding = backbone.get_submodule("embeddings.patch_embeddings")
+    layer = getattr(embedding, "proj", None) or getattr(embedding, "projection", None)
     if not isinstance(layer, nn.Conv2d) or layer.kernel_size != layer.stride or layer.padding != (0, 0):
-        return
-    patch, pads = layer.stride[0], getattr(backbone.patch_embed, "dynamic_img_pad", False)
-    if (
-        size % patch
-        and not pads
-        and (find("model.backbone", name) or size != published_settings(name)["input_size"][-1])
-    ):
+        return 1
+    return 1 if getattr(embedding, "dynamic_img_pad", False) else layer.stride[0]
+
+
+def _require_whole_patches(backbone: nn.Module, name: str, size: int) -> None:
+    patch = _patch_side(backbone)
+    if size % patch and (find("model.backbone", name) or size != published_preprocessing(name)["size"]):
         raise MocoError(
             f"model.backbone={name} reads patches of {patch} pixels, and would never see the last {size % patch} rows "
             f"and columns of a view of {size}. Set data.size={size + patch - size % patch}."
@@ -96,10 +104,15 @@ def start_backbone(config: Config, inputs: list[Spec], side: int, initialise: bo
     if warm:
         require_as_trained(weights := read_weights(warm), model, spec, warm)
         load_exactly(stock_model(backbone), weights.tensors, warm)
-    elif initialise and spec["kind"] == "image":
-        _require_whole_patches(backbone, name, spec["size"])
-        if not pretrained and not model.zero_gains:
+    elif initialise and not pretrained and spec["kind"] == "image":
+        if "/" in name:
+            log.warning("%s starts from random weights. For its published ones, set model.pretrained=true.", name)
+        if not model.zero_gains:
             _unit_gains(backbone)
     elif pretrained and spec.get("dense"):
         _load_dense(backbone.get_submodule("model.after_pooling"), name)
+    if initialise and spec["kind"] == "image":
+        _require_whole_patches(backbone, name, spec["size"])
+    if model.freeze_statistics and side == 0:
+        freeze_statistics(backbone)
     return backbone

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moco.data.sources.stores import IMAGENET
 from moco.errors import MocoError
 from moco.models.text import TextBackbone
-from moco.models.vit import VITS
+from moco.models.vit import VITS, with_fitting_positions
 from moco.runs import checkpoint
 from moco.runs.folder import RunFolder
 from moco.system.formats import check_format
@@ -105,8 +105,8 @@ def read_weights(path: Path) -> Weights:
 
 
 def load_exactly(model: nn.Module, weights: Mapping[str, Tensor], origin: Path) -> None:
-    """Load every tensor, or name those that are missing or do not fit."""
-    own = model.state_dict()
+    """Load every tensor, or name those that are missing or do not fit. A ViT's positions follow its image size."""
+    own, weights = model.state_dict(), with_fitting_positions(weights, model)
     problems = {
         "missing": [key for key in own if key not in weights and not key.endswith("num_batches_tracked")],
         "unexpected": [key for key in weights if key not in own],
@@ -114,6 +114,5 @@ def load_exactly(model: nn.Module, weights: Mapping[str, Tensor], origin: Path) 
     }
     if any(problems.values()):
         listed = [f"{len(keys)} {kind} ({', '.join(keys[:4])})" for kind, keys in problems.items() if keys]
-        hint = " Set data.size to the size that it was trained at." * (problems["of another shape"] == ["pos_embed"])
-        raise MocoError(f"{origin} does not fit model.backbone: {'; '.join(listed)}.{hint}")
+        raise MocoError(f"{origin} does not fit model.backbone: {'; '.join(listed)}.")
     model.load_state_dict(own | dict(weights))

@@ -1,10 +1,13 @@
 """Hugging Face's loaders, which are an optional extra."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from moco.errors import MocoError, first_line
 
@@ -12,39 +15,72 @@ log = logging.getLogger("moco")
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
+def loading(name: str, kind: str = "text") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a model's files can be damaged in any way
-        raise MocoError(f"The text model {name} could not be loaded: {first_line(error)}") from error
+        raise MocoError(f"The {kind} model {name} could not be loaded: {first_line(error)}") from error
 
 
-def from_pretrained(loader: str, name: str, **options: Any) -> Any:
-    """`transformers.<loader>.from_pretrained`, for a name or a folder. It never runs code that a model ships."""
+@contextmanager
+def silenced(user: str = "Text") -> Iterator[Any]:
+    """transformers, without its warnings and progress bars."""
     try:
         import transformers
     except ImportError as error:
-        raise MocoError('Text needs transformers. In the checkout, run: pip install ".[text]"') from error
+        raise MocoError(f'{user} needs transformers. In the checkout, run: pip install ".[text]"') from error
     talk = transformers.logging
     verbosity, bars = talk.get_verbosity(), talk.is_progress_bar_enabled()
     talk.set_verbosity_error()
     talk.disable_progress_bar()
     try:
-        with loading(name):
-            return getattr(transformers, loader).from_pretrained(name, trust_remote_code=False, **options)
+        yield transformers
     finally:
         talk.set_verbosity(verbosity)
         if bars:
             talk.enable_progress_bar()
 
 
-def model_file(name: str, file: str) -> Path | None:
+def from_pretrained(loader: str, name: str, kind: str = "text", **options: Any) -> Any:
+    """`transformers.<loader>.from_pretrained`, for a name or a folder. It never runs code that a model ships."""
+    with silenced("Text" if kind == "text" else name) as transformers, loading(name, kind):
+        return getattr(transformers, loader).from_pretrained(name, trust_remote_code=False, **options)
+
+
+def whole_model(loader: str, name: str, settings: Any, pretrained: bool, kind: str = "text") -> Any:
+    """In float32. Published weights must cover every tensor but the pooler's."""
+    import transformers
+
+    if not pretrained:
+        with loading(name, kind):
+            return getattr(transformers, loader).from_config(settings, trust_remote_code=False, dtype=torch.float32)
+    model, found = from_pretrained(
+        loader, name, kind, config=settings, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+    )
+    unloaded = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
+    if unloaded := sorted(key for key in unloaded if not key.startswith("pooler.")):
+        others = sorted(found["unexpected_keys"])
+        raise MocoError(
+            f"The {kind} model {name} has no fitting weights for {len(unloaded)} tensors ({', '.join(unloaded[:4])}), "
+            "which would start at random." + f" It has {len(others)} others ({', '.join(others[:4])})." * bool(others)
+        )
+    return model
+
+
+def model_json(name: str, file: str) -> dict[str, Any] | None:
+    """One of an image model's files of settings, if it has it."""
+    path = model_file(name, file, "image")
+    with loading(name, "image"):
+        return dict(json.loads(path.read_bytes())) if path else None
+
+
+def model_file(name: str, file: str, kind: str = "text") -> Path | None:
     """One file of a model's folder or repository, if it has it."""
     if Path(name).is_dir():
         return path if (path := Path(name, file)).is_file() else None
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    with loading(name):
+    with loading(name, kind):
         try:
             return Path(hf_hub_download(name, file))
         except errors.LocalEntryNotFoundError as error:

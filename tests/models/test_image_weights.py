@@ -154,7 +154,7 @@ def test_an_official_vit_small_runs_with_twelve_heads(shallow, capsys):
     )
     torch.testing.assert_close(trained.encoder.embed(images), by_the_formula(tensors, images), atol=1e-4, rtol=0)
     assert trained.config.method.name == "moco_v3"
-    assert "Set data.size" in refused(capsys, "eval", "v3.pth.tar")
+    assert load_trained(Path("v3.pth.tar"), {}).encoder.tower(0).backbone.pos_embed.shape[1] == 1 + 14 * 14
     six_heads = words("model.weights=v3.pth.tar model.backbone=vit_small_patch16_224 data.size=32")
     assert "Set model.backbone=moco_v3_vit_small" in refused(capsys, "train", *six_heads)
 
