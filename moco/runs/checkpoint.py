@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,13 @@ def is_finite(state: Any) -> bool:
     return all(bool(tensor.isfinite().all()) for tensor in _tensors(state) if tensor.is_floating_point())
 
 
-def save(path: Path, state: dict[str, Any]) -> None:
+def save(path: Path, state: dict[str, Any], copies: Sequence[Path] = ()) -> None:
+    """The copies come first: a run that is killed before it has written `path` writes them again."""
     content = io.BytesIO()  # torch's own writer reports a full disk as an assertion
     torch.save({"format": FORMAT, **state}, content)
-    with atomic(path) as file:
-        file.write(content.getbuffer())
+    for each in (*copies, path):
+        with atomic(each) as file:
+            file.write(content.getbuffer())
 
 
 def read_tensors(path: Path) -> dict[str, Any]:

@@ -26,8 +26,11 @@ class RunFolder:
         self.path = Path(path)
         self.config_file, self.metrics_file = self.path / "config.yaml", self.path / "metrics.jsonl"
         self.checkpoint, self.summary_file = self.path / "checkpoint.pt", self.path / "summary.json"
-        self.details_file = self.path / "details.json"
+        self.details_file, self.best = self.path / "details.json", self.path / "best.pt"
         self.log_file, self.failure_file = self.path / "train.log", self.path / "failure.txt"  # of a sweep's trial
+
+    def kept_at(self, step: int) -> Path:
+        return self.path / f"step-{step:06d}.pt"
 
     @property
     def finished(self) -> bool:
@@ -47,7 +50,9 @@ class RunFolder:
     def saved_config(self, wanted: Config) -> Config | None:
         """The settings of the run that is here already, if any. Another experiment's are refused."""
         if not self.config_file.exists():
-            for path in filter(Path.exists, (self.metrics_file, self.checkpoint, self.summary_file, self.details_file)):
+            ours = [self.metrics_file, self.checkpoint, self.summary_file, self.details_file]
+            kept = [self.best, *self.path.glob("step-*.pt")] if wanted.train.keep else []
+            for path in filter(Path.exists, ours + kept):
                 raise MocoError(f"{path} exists, but no config.yaml says what run it is from. Choose another `out`.")
             return None
         saved = self.config()

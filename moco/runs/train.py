@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
@@ -13,10 +14,12 @@ from moco.distributed.job import Job, join, local_rank
 from moco.errors import MocoError
 from moco.runs import checkpoint
 from moco.runs.build import build_trainer, with_precision
+from moco.runs.extend import Origin, find_origin
 from moco.runs.folder import Row, RunFolder
 from moco.runs.opening import build_source
 from moco.runs.recorder import Recorder
 from moco.runs.remote import answer_agent
+from moco.runs.standing import Standing, require_keepable
 from moco.runs.summary import provenance, summarise
 from moco.system.device import choose_device, device_name, peak_memory_mb, tune_process
 from moco.system.files import exclusive
@@ -31,15 +34,17 @@ def train(config: Config) -> Row:
     """Train as `config` says, or continue, and return the summary (on rank 0)."""
     device, folder = choose_device(config.train.device, local_rank()), RunFolder(config.out or "")
     with join(device) as job, ExitStack() as held:
+        origin = job.on_leader(lambda: find_origin(config))
+        past = origin.folder if origin else folder  # where the steps so far were taken
 
         def claim() -> tuple[Config, bool, bool]:
             held.enter_context(exclusive(folder.path))
-            earlier = folder.saved_config(config)
+            earlier = folder.saved_config(config) or (origin and origin.folder.config())
             settled = amend(config, {"train.precision": earlier.train.precision}) if earlier else config
             return with_precision(settled, device), folder.finished, folder.checkpoint.exists()
 
         resolved, finished, started = job.on_leader(claim)
-        changed = ", ".join(map(str, folder.changed_parts(resolved))) if job.leads and started else ""
+        changed = ", ".join(map(str, past.changed_parts(resolved))) if job.leads and (started or origin) else ""
         if finished and job.leads and folder.changed_parts(resolved, last=True):
             raise MocoError(f"{folder.path} is finished, but with another version of {changed}. Choose another `out`.")
         if changed and not finished:
@@ -50,16 +55,19 @@ def train(config: Config) -> Row:
             if job.leads:
                 answer_agent(resolved, folder)
             return folder.summary() if job.leads else {}
-        if job.leads and not started and folder.rows():
+        if job.leads and not started and folder.rows() not in ([], origin and past.rows()):
             raise MocoError(f"{folder.path} has metrics but has lost its checkpoint. Choose another `out`.")
         tune_process(device, resolved.train.precision)
-        saved = checkpoint.load(folder.checkpoint) if started else None
-        trainer = build_trainer(resolved, device, job, saved)
+        saved = origin.state() if origin else checkpoint.load(folder.checkpoint) if started else None
+        trainer = build_trainer(resolved.model_copy(update={"out": str(past.path)}), device, job, saved)
         held.callback(trainer.learner.capture.release)
         tracking, saved = saved["tracking"] if saved else {}, None
-        _announce(resolved, trainer, folder)
+        _require_purpose(resolved, trainer, origin)
+        _announce(resolved, trainer, folder, origin)
         with ledger.noting_unreadable(folder.path, trainer.learner.planner.source):
-            summary = _lead(resolved, trainer, folder, tracking) if job.leads else _follow(trainer)
+            summary = (
+                _lead(resolved, trainer, folder, tracking, origin) if job.leads else _follow(resolved, trainer, origin)
+            )
         job.largest(0)  # nobody leaves before rank 0 has written everything
         return summary
 
@@ -70,9 +78,24 @@ def _require_same_data(config: Config, folder: RunFolder) -> None:
     ledger.require_same_data(folder.path, source, saved)
 
 
-def _announce(config: Config, trainer: Trainer, folder: RunFolder) -> None:
+def _require_purpose(config: Config, trainer: Trainer, origin: Origin | None) -> None:
+    """What can be judged only once the data is known."""
+    order = trainer.order
+    require_keepable(config, ledger.describe(trainer.learner.planner.source, config)["split"])
+    if origin:
+        origin.require_longer(trainer.step, order.steps, order.stage(0).steps_per_epoch)
+    if order.steps <= config.train.head_steps:
+        log.warning(
+            "The backbone will not move: all %d steps are among the head's own %d. Raise train.epochs, or lower "
+            "train.head_steps.",
+            *(order.steps, config.train.head_steps),
+        )
+
+
+def _announce(config: Config, trainer: Trainer, folder: RunFolder, origin: Origin | None) -> None:
     planner = trainer.learner.planner
-    log.info("%s %s", f"Resuming at step {trainer.step} in" if trainer.step else "Training in", folder.path)
+    doing = f"Going on from {origin.folder.path}" if origin else "Resuming"
+    log.info("%s %s", f"{doing} at step {trainer.step} in" if trainer.step else "Training in", folder.path)
     log.info(
         "%d samples, %d steps, global batch %d (%d on each of %d × %s, BatchNorm groups of %d), %s",
         *(planner.source.size, trainer.order.steps, planner.size, planner.size // world_size(), world_size()),
@@ -80,8 +103,9 @@ def _announce(config: Config, trainer: Trainer, folder: RunFolder) -> None:
     )
 
 
-def _follow(trainer: Trainer) -> Row:
-    trainer.run(record=lambda row, scores: None, save=lambda: _agree(trainer.job))
+def _follow(config: Config, trainer: Trainer, origin: Origin | None) -> Row:
+    wait = partial(_agree, trainer.job)
+    trainer.run(lambda row, scores: None, wait, wait if config.train.keep else None, unsaved=bool(origin))
     return {}
 
 
@@ -90,25 +114,31 @@ def _agree(job: Job) -> None:
     job.largest(0)
 
 
-def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) -> Row:
+def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, origin: Origin | None) -> Row:
     source, device = trainer.learner.planner.source, trainer.learner.device
-    changed = folder.changed_parts(config) if trainer.step else []
+    changed = (origin.folder if origin else folder).changed_parts(config) if trainer.step else []
     folder.write_config(settings := as_saved(config, {part.label: f"several, last {part.digest}" for part in changed}))
+    if origin:
+        origin.hand_over(folder)
     ledger.write_ledger(folder.path, source, config.model.weights)
     recorder = Recorder(config, folder, trainer.step, trainer.order.steps, tracking)
+    standing = Standing(config, folder, tracking.get("first_step", 0))
 
-    def save() -> None:
+    def save(keep: bool = False) -> None:
         state = trainer.state_dict()
         if not checkpoint.is_finite(state):
             raise divergence(trainer.step, "some weights are")
-        about = {"config": settings, "inputs": source.inputs, "fingerprint": source.fingerprint}
-        checkpoint.save(folder.checkpoint, {**state, **about, "tracking": recorder.state_dict()})
+        about: Row = {"config": settings, "inputs": source.inputs, "fingerprint": source.fingerprint}
+        about["tracking"] = recorder.state_dict() | {"first_step": standing.first_step}
+        checkpoint.save(folder.checkpoint, state | about, standing.to_keep(trainer.step) if keep else ())
         _agree(trainer.job)
 
     summary = None
     try:
-        trainer.run(recorder.record, save)
-        summary = summarise(folder.rows(), trainer.scores) | trainer.pace.overall()
+        trainer.run(recorder.record, save, partial(save, keep=True) if config.train.keep else None, bool(origin))
+        summary = summarise(folder.rows(), trainer.scores) | trainer.pace.overall() | standing.best()
+        if fall := standing.fall():
+            summary["ended_below_start"] = True
         if passes := trainer.learner.passes:
             summary["encodings_per_sample"] = passes + summary.get("refresh_samples", 0) / trainer.pace.samples
         summary |= {
@@ -125,5 +155,9 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row) ->
         write_json(folder.summary_file, summary)
     finally:
         recorder.close(summary)
+    if fall:
+        log.warning("%s", fall)
+    elif "best_step" in summary:
+        log.info("%s is from step %d.", folder.best, summary["best_step"])
     log.info("Finished. For plots: moco report %s", folder.path)
     return summary

@@ -34,8 +34,17 @@ class Trainer:
         capture = self.learner.capture
         return capture.graphs is not None and (capture.replays > 0 or self._captured)
 
-    def run(self, record: Callable[[Row, Row], None], save: Callable[[], None]) -> None:
-        """`record` takes a row and its scores, and `save` writes `state_dict()`."""
+    def run(
+        self,
+        record: Callable[[Row, Row], None],
+        save: Callable[[], None],
+        keep: Callable[[], None] | None = None,
+        unsaved: bool = False,
+    ) -> None:
+        """`record` takes a row and its scores, and `save` writes `state_dict()`. `keep` does so after each evaluation.
+
+        A state that is `unsaved`, as one from another run is, is saved first.
+        """
         with StopRequest() as request:
 
             def poll() -> None:
@@ -44,14 +53,19 @@ class Trainer:
                     save()
                     raise Stopped(f"Stopped and saved at step {self.step}. The same command continues.", number)
 
-            if self.step == 0:
-                save()
-            self._flush(record, poll)
+            def flush() -> None:
+                if self._flush(record, poll) and keep:
+                    self.learner.check()
+                    keep()
+
+            if self.step == 0 or unsaved:
+                (keep if keep and self._pending is None else save)()
+            flush()
             plans = self.learner.plans(range(self.step, self.order.steps))
             while self.step < self.order.steps:
                 poll()
                 self._advance(plans, save)
-                self._flush(record, poll)
+                flush()
                 if self.step % self.checkpoint_every == 0 and self.step < self.order.steps:
                     self.learner.check()
                     save()
@@ -81,14 +95,16 @@ class Trainer:
         if plan.logged:
             self._pending = {"step": done, **metrics, **self.pace.since_last_row()}
 
-    def _flush(self, record: Callable[[Row, Row], None], poll: Callable[[], None]) -> None:
+    def _flush(self, record: Callable[[Row, Row], None], poll: Callable[[], None]) -> bool:
+        """Whether it evaluated."""
         if self._pending is None:
-            return
+            return False
         evaluated = self.step in self._evaluated
         if evaluated:
             self.scores = self.evaluator(self.learner.method.encoder, self.step, poll)
         record(self._pending, self.scores if evaluated else {})
         self._pending = None
+        return evaluated
 
     def state_dict(self) -> dict[str, Any]:
         progress = {"step": self.step, "pending": self._pending, "scores": self.scores, "pace": asdict(self.pace)}
