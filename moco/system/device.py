@@ -1,9 +1,11 @@
 """What differs between a CPU and a GPU."""
 
 import ctypes
+import math
 import platform
 import resource
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +24,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Device types that take the code written for GPUs: few, large operations, and no value read back. That code is right
 # on a CPU too, only slower, so tests and benchmarks add "cpu".
 GPU_PATH = {"cuda"}
+recording = threading.Lock()  # held while a step is rehearsed or recorded, and by other threads while they use the GPU
 
 
 def on_gpu_path(device: torch.device) -> bool:
@@ -96,6 +99,32 @@ def beside(work: Callable[[], T], device: torch.device, overlap: bool = True) ->
         return result
 
     return join
+
+
+class Aside:
+    """For a thread that prepares tensors on a GPU while steps run."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._stream = device, torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Ends once the GPU has done the work."""
+        with recording, torch.cuda.stream(self._stream):
+            yield
+            if self._stream is not None:
+                done = torch.cuda.Event(blocking=True)
+                done.record(self._stream)
+                done.synchronize()
+
+    def handed_over(self, tensor: Tensor) -> Tensor:
+        """Call this in the thread that will use it."""
+        if self._stream is not None:
+            tensor.record_stream(torch.cuda.current_stream(self.device))
+        return tensor
+
+    def free_bytes(self) -> float:
+        return math.inf if self._stream is None else torch.cuda.mem_get_info(self.device)[0]
 
 
 def device_name(device: torch.device) -> str:

@@ -29,33 +29,34 @@ def stretch(augment: Augment) -> float:
     return max(_extents(augment)) / min(1, *_extents(augment))
 
 
-def _first_fit(draws: np.ndarray, whole: int, height: int, width: int, augment: Augment) -> tuple[np.ndarray, ...]:
+def _first_fit(draws: np.ndarray, whole: Any, height: Any, width: Any, augment: Augment) -> tuple[np.ndarray, ...]:
     """Whether any attempt at a share of the area `whole` fits the image, and the height and width of the first."""
-    area = whole * (augment.crop + (1 - augment.crop) * draws[:, :_ATTEMPTS])
+    area = whole * (augment.crop + (1 - augment.crop) * draws[:, :_ATTEMPTS].T)  # (attempts, N)
     tallest, widest = _extents(augment)
     middle = math.sqrt(widest / tallest)
-    ratio = middle * (widest / middle) ** (2 * draws[:, _ATTEMPTS:-3] - 1)
+    ratio = middle * (widest / middle) ** (2 * draws[:, _ATTEMPTS:-3].T - 1)
     heights, widths = np.round(np.sqrt(area / ratio)), np.round(np.sqrt(area * ratio))
     fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
-    first = np.arange(len(draws)), fits.argmax(1)
-    return fits.any(1), heights[first], widths[first]
+    first = fits.argmax(0), np.arange(len(draws))
+    return fits.any(0), heights[first], widths[first]
 
 
-def draw_boxes(seeds: np.ndarray, height: int, width: int, augment: Augment, anywhere: bool = False) -> np.ndarray:
+def draw_boxes(seeds: np.ndarray, height: Any, width: Any, augment: Augment, anywhere: bool = False) -> np.ndarray:
     """(N, 5): top, left, height, width and flip, distributed as torchvision's RandomResizedCrop.
 
-    Where no attempt fits, as often in a long image, that takes the largest box at the centre. `anywhere` takes a
-    share of the largest box instead, at any place.
+    The images' height and width are numbers or (N,). Where no attempt fits, as often in a long image, torchvision takes
+    the largest box at the centre. `anywhere` takes a share of the largest box instead, at any place.
     """
     draws = uniform(seeds, 2 * _ATTEMPTS + 3)
     found, tall, wide = _first_fit(draws, height * width, height, width, augment)
-    tallest, widest = _extents(augment)
-    largest = min(height, max(1, round(width * tallest))), min(width, max(1, round(height * widest)))
-    tall, wide = np.where(found, tall, largest[0]), np.where(found, wide, largest[1])
-    if anywhere and largest != (height, width) and not found.all():
-        again = uniform(hashed(seeds, 2), draws.shape[1])
-        fits, *smaller = _first_fit(again, math.prod(largest), height, width, augment)
-        tall, wide = np.where(fits & ~found, smaller, [tall, wide])
+    if not found.all():
+        tallest, widest = _extents(augment)
+        highest, broadest = np.round(width * tallest).clip(1, height), np.round(height * widest).clip(1, width)
+        tall, wide = np.where(found, tall, highest), np.where(found, wide, broadest)
+        if anywhere:
+            again = uniform(hashed(seeds, 2), draws.shape[1])
+            fits, *smaller = _first_fit(again, highest * broadest, height, width, augment)
+            tall, wide = np.where(fits & ~found & (highest * broadest < height * width), smaller, [tall, wide])
     top = np.where(found | anywhere, np.floor(draws[:, -3] * (height - tall + 1)), (height - tall) // 2)
     left = np.where(found | anywhere, np.floor(draws[:, -2] * (width - wide + 1)), (width - wide) // 2)
     return np.stack([top, left, tall, wide, draws[:, -1] < augment.flip], 1).astype(np.float32)
@@ -89,7 +90,10 @@ def draw_turns(seeds: np.ndarray, augment: Augment) -> Steps:
 
 
 def draw_colours(seeds: np.ndarray, augment: Augment, view: int, channels: int, size: int) -> Steps:
-    draws = uniform(hashed(seeds, 1), 13)
+    draws, strength = uniform(hashed(seeds, 1), 13), augment.strength[view]
+    if not strength:
+        return []
+    draws[:, [0, 9, 10, 12]] /= strength  # those that are compared with a chance
     steps = _jitter(draws[:, :9], augment, channels)
     if augment.grey and channels == 3:
         grey = draws[:, 9] < augment.grey
@@ -146,17 +150,26 @@ class Augmenter:
 
     def draw(self, seeds: np.ndarray, view: int, shape: Sequence[int] | None = None) -> np.ndarray:
         """A row of parameters for each seed. With the images' (height, width), it ends in a crop's."""
-        columns = [values for _, values in self._steps(seeds, view)]
+        columns = [values for _, values in self._steps(seeds, int(view == 1))]
         anywhere = self.spec.get("crops") == "anywhere"
         boxes = draw_boxes(seeds, shape[0], shape[1], self.augment, anywhere) if shape else np.empty((len(seeds), 0))
+        if view > 1 and shape:
+            spare = np.floor(0.35 * boxes[:, 2:4])
+            boxes[:, :2] += np.floor(uniform(hashed(seeds, 4), 2) * (spare + 1))
+            boxes[:, 2:4] -= spare
         return np.column_stack([*columns, boxes]).astype(np.float32)
 
+    def steps(self, table: Tensor, view: int) -> list[tuple[Any, Tensor]]:
+        """The operations after the crop, each with its columns of a table that has no others."""
+        return list(zip(self._operations[view], table.split(self._widths[view], 1))) if self._widths[view] else []
+
     def _transform(self, images: Tensor, table: Tensor, view: int) -> Tensor:
+        size, view = self.size // (2 if view > 1 else 1), int(view == 1)
         widths = self._widths[view]
         *parameters, boxes = table[..., None, None].split([*widths, table.shape[1] - sum(widths)], 1)
         views = images / 255
         if boxes.shape[1]:
-            views = ops.resized_crop(views, boxes, self.size)
+            views = ops.resized_crop(views, boxes, size)
         for operation, values in zip(self._operations[view], parameters):
             views = operation(views, values)
         return self.normalise(views)
@@ -165,7 +178,7 @@ class Augmenter:
         return views.mul_(self._scale).add_(self._offset)
 
     def apply(self, images: Tensor, table: Tensor, view: int) -> Tensor:
-        shape = (self.channels, self.size, self.size)
+        shape = (self.channels, *[self.size // (2 if view > 1 else 1)] * 2)
         views = torch.empty(len(images), *shape, device=self.device, memory_format=torch.channels_last)
         if on_gpu_path(self.device):
             return views.copy_(self._transform(images, table, view))
