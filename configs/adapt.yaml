@@ -1,7 +1,7 @@
 data: {name: folder}
-augment: {crop: 0.3, flip: 0.5, jitter: 0.8, brightness: 0.4, contrast: 0.4, saturation: 0.2, hue: 0.0, grey: 0.0}
+augment: {crop: 0.5, flip: 0.5, jitter: 0.8, brightness: 0.4, contrast: 0.4, saturation: 0.2, hue: 0.0, grey: 0.0}
 model: {backbone: resnet18, pretrained: true, freeze_statistics: true, hidden: 512}
 method: {name: moco, temperature: 0.2, momentum: 0.99}
 queue: {size: 1024}
-train: {epochs: 5, batch_size: 64, optimizer: adamw, lr: 1e-3, backbone_lr: 1e-4, head_steps: 30, clip: 1, weight_decay: 0.01, warmup_epochs: 0.5}
+train: {epochs: 10, batch_size: 64, optimizer: lamb, lr: 1e-2, backbone_lr: 8e-4, head_steps: 30, clip: 1, weight_decay: 0.01, warmup_epochs: 0.5}
 eval: {metrics: [knn], knn_k: 20, gallery: 50000}

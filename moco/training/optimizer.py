@@ -14,7 +14,7 @@ _TRUST = 0.001  # LARS: the size of an update, as a share of the weight's
 
 
 class Optimizer:
-    """`kind` is sgd, adamw, lars or muon. With `scaled`, the loss is scaled up for float16's sake.
+    """`kind` is sgd, adamw, lamb, lars or muon. With `scaled`, the loss is scaled up for float16's sake.
 
     `backbone` are those of the parameters that have a rate of their own. `clip` bounds the whole gradient's norm.
     """
@@ -48,15 +48,16 @@ class Optimizer:
             for parameters, options in kinds
             if (members := [parameter for parameter in parameters if (parameter in apart) == inside])
         ]
+        adam = kind in ("adamw", "lamb")
         self.inner = (
             torch.optim.AdamW(groups, fused=True, capturable=device.type == "cuda")
-            if kind == "adamw"
+            if adam
             else torch.optim.SGD(groups, momentum=0.9, fused=True)
         )
-        names = ("exp_avg", "exp_avg_sq") if kind == "adamw" else ("momentum_buffer",)
+        names = ("exp_avg", "exp_avg_sq") if adam else ("momentum_buffer",)
         for parameter in learnt:
             self.inner.state[parameter] = {name: torch.zeros_like(parameter) for name in names}
-            if kind == "adamw":
+            if adam:
                 self.inner.state[parameter]["step"] = torch.zeros((), device=device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=scaled)
         self._mean = GradientMean(learnt)
@@ -89,9 +90,27 @@ class Optimizer:
             group["lr"] = rates[group["backbone"]]
             if "factor" in group:
                 group["lr"] = group["lr"] * group["factor"]
-        self.scaler.step(self.inner)
+        if self.kind == "lamb":
+            self._relative_step()
+        else:
+            self.scaler.step(self.inner)
         self.scaler.update()
         self.inner.zero_grad()
+
+    @torch.no_grad()
+    def _relative_step(self) -> None:
+        """LAMB: each tensor moves in AdamW's direction, by its rate times its own norm."""
+        groups = self.inner.param_groups
+        weights = [weight for group in groups for weight in group["params"]]
+        rates = torch.cat([group["lr"].expand(len(group["params"])) for group in groups])
+        before = foreach("mul", weights, 1.0)
+        for group in groups:
+            group["lr"] = torch.ones_like(group["lr"])
+        self.scaler.step(self.inner)
+        foreach("sub_", weights, before)  # they now hold the whole of AdamW's move, or 0 if it was skipped
+        size, move = (torch.stack(foreach("norm", tensors)) for tensors in (before, weights))
+        foreach("mul_", weights, list((rates * torch.where((size > 0) & (move > 0), size / move, 1.0)).unbind()))
+        foreach("add_", weights, before)
 
     @torch.no_grad()
     def _adapt(self, weights: list[Tensor]) -> None:

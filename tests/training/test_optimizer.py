@@ -3,7 +3,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
-from timm.optim import Lars
+from timm.optim import Lamb, Lars
 
 from moco.config.schema import Train
 from moco.data.order import Stage
@@ -13,6 +13,9 @@ from moco.training.schedule import learning_rate, rates
 PLAIN = {
     "sgd": lambda model, decay: torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=decay),
     "adamw": lambda model, decay: torch.optim.AdamW(model.parameters(), weight_decay=decay),
+    "lamb": lambda model, decay: Lamb(
+        model.parameters(), eps=1e-8, weight_decay=decay, max_grad_norm=None, always_adapt=True
+    ),
     "lars": lambda model, decay: Lars(
         [{"params": [model.weight], "weight_decay": decay, "always_adapt": True}, {"params": [model.bias]}],
         momentum=0.9,
@@ -36,7 +39,7 @@ def test_an_optimiser_with_a_tensor_rate_on_channels_last_weights_is_the_plain_o
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
-@pytest.mark.parametrize("kind", ["sgd", "adamw"])
+@pytest.mark.parametrize("kind", ["sgd", "adamw", "lamb"])
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_backbone_rate_and_clipping_are_the_plain_ones_and_the_state_loads_without_them(kind, scaled):
     model, inputs = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2)), 3 * torch.randn(8, 3)
