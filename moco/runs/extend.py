@@ -30,6 +30,8 @@ class Origin:
     def state(self) -> dict[str, Any]:
         """Its checkpoint, as that of a run that begins there and has no W&B id yet."""
         state = checkpoint.load(self.file)
+        if "optimizer" not in state:
+            raise MocoError(f"train.extend: {self.folder.path} was never trained. Start from it with model.weights.")
         length, metrics = state["tracking"]["metrics_bytes"], self.folder.metrics_file
         if not metrics.is_file() or metrics.stat().st_size < length:
             raise MocoError(f"{metrics} has lost rows that {self.file.name} counts on. Restore it to go on.")
