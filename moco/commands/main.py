@@ -7,13 +7,23 @@ import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
-from moco.commands import embed, evaluate, export, report, sweep, train
+from moco.commands import ablate, embed, evaluate, export, preview, report, search, sweep, train
 from moco.commands.listing import listing
 from moco.config import plugins
 from moco.errors import MocoError, Stopped, suggestion
 from moco.system.printing import printing
 
-COMMANDS = {"train": train, "sweep": sweep, "report": report, "eval": evaluate, "export": export, "embed": embed}
+COMMANDS = {
+    "preview": preview,
+    "train": train,
+    "sweep": sweep,
+    "ablate": ablate,
+    "report": report,
+    "eval": evaluate,
+    "export": export,
+    "embed": embed,
+    "search": search,
+}
 
 
 def _plugin_option() -> argparse.ArgumentParser:
@@ -60,7 +70,7 @@ def _explain(error: Exception) -> int:
     if isinstance(error, MocoError | OSError):
         return _fail(error)
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory")):
-        return _fail(f"Out of memory. Lower train.batch_size, queue.size or data.size.\n{error}")
+        return _fail(f"Out of memory. Set train.micro_batch, or lower queue.size or data.size.\n{error}")
     raise error
 
 

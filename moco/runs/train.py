@@ -135,6 +135,7 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, or
 
     summary = None
     try:
+        recorder.show_views(trainer.learner)
         trainer.run(recorder.record, save, partial(save, keep=True) if config.train.keep else None, bool(origin))
         summary = summarise(folder.rows(), trainer.scores) | trainer.pace.overall() | standing.best()
         if fall := standing.fall():
@@ -153,6 +154,7 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, or
         }
         write_json(folder.details_file, {"scores": trainer.scores, **trainer.evaluator.state})
         write_json(folder.summary_file, summary)
+        recorder.publish(trainer.learner)
     finally:
         recorder.close(summary)
     if fall:
