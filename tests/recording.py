@@ -73,7 +73,7 @@ class Tape(TorchDispatchMode):
 
     @torch.no_grad()
     def play(self):
-        memory = dict(self.outside)
+        memory = {0: torch.UntypedStorage()} | self.outside  # an empty tensor, as frozen BatchNorm saves, has none
 
         def read(leaf):
             return leaf.read(memory) if _is_address(leaf) else leaf

@@ -22,7 +22,7 @@ from moco.errors import MocoError, suggestion
 Model = TypeVar("Model", bound=BaseModel)
 Settings = dict[str, Any]  # by dotted key
 MAX_FILE_BYTES = 1 << 20
-_PATHS = ("out", "data.root", "data.corpus", "model.weights")
+_PATHS = ("out", "data.root", "data.corpus", "model.weights", "train.extend")
 
 
 def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
@@ -192,6 +192,12 @@ def _checked(model: type[Model], values: Mapping[str, Any], *section: str) -> Mo
             for e in error.errors()
         ]
         raise MocoError("\n".join(lines)) from error
+
+
+def converted(key: str, value: Any) -> Any:
+    """One of our settings on its own, as `validate` takes it."""
+    section, _, name = key.partition(".")
+    return getattr(getattr(_checked(Config, {section: {name: _convert(key, value)}}), section), name)
 
 
 def validate(settings: Mapping[str, Any]) -> Config:

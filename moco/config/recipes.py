@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from moco.config.identity import experiment_hash, settings_from_format_1
-from moco.config.parse import Settings, expand_variant, from_saved, read_yaml, settings_of, validate
+from moco.config.parse import Settings, converted, expand_variant, from_saved, read_yaml, settings_of, validate
 from moco.config.rules import unused
 from moco.config.schema import Config
 from moco.errors import MocoError, suggestion
@@ -33,10 +33,12 @@ def find(recipe: str, beside: Path = Path(), folders: tuple[Path, ...] = (FOLDER
     )
 
 
-def read(path: Path, built_on_it: tuple[Path, ...] = ()) -> Settings:
+def read(path: Path, built_on_it: tuple[Path, ...] = (), pretrained: bool = False) -> Settings:
+    """With `pretrained`, the recipe that a file names as `if_pretrained` lies on top of that file."""
     if path.resolve() in built_on_it:
         raise MocoError(f"{path} is its own base: `recipe` goes round in a circle.")
     tree = read_yaml(path)
+    instead = str(tree.pop("if_pretrained", ""))
     version = str(tree.pop("format", ""))  # a run's own settings carry one, from format 2 on
     if version:
         check_format({"format": int(version) if version.isdecimal() else None}, path)
@@ -46,10 +48,22 @@ def read(path: Path, built_on_it: tuple[Path, ...] = ()) -> Settings:
         raise MocoError(f"{path}: {error}") from error
     if not version and path.name == "config.yaml" and any(path.with_name(name).exists() for name in _OF_A_RUN):
         settings = settings_from_format_1(settings)
+    if instead and pretrained:
+        settings |= read(find(instead, path.parent), (*built_on_it, path.resolve()))
     if "recipe" not in settings:
         return settings
     base = find(str(settings.pop("recipe")), path.parent)
-    return read(base, (*built_on_it, path.resolve())) | settings
+    return read(base, (*built_on_it, path.resolve()), pretrained) | settings
+
+
+def _extended(changes: Settings) -> Path | None:
+    """The settings file of the run that `train.extend` names."""
+    if not (given := converted("train.extend", changes.get("train.extend"))):
+        return None
+    file = (Path(given).parent if Path(given).is_file() else Path(given)) / "config.yaml"
+    if not file.is_file():
+        raise MocoError(f"train.extend: {given} is neither a run folder nor a checkpoint in one.")
+    return file
 
 
 def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
@@ -57,9 +71,15 @@ def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
     changes = expand_variant(overrides)
     if recipe and "recipe" in changes:
         raise MocoError(f"Two recipes are named: {recipe} and {changes['recipe']}.")
-    path = find(str(changes.pop("recipe", recipe or DEMO)))
-    settings = read(path)
-    if path.name == "config.yaml" and path.with_name("checkpoint.pt").exists():
+    extended = _extended(changes)
+    path = find(str(changes.pop("recipe", recipe or extended or DEMO)))
+    settings, name = read(path), path.stem
+    if converted("model.pretrained", (settings | changes).get("model.pretrained", False)):
+        settings = read(path, pretrained=True)
+    if path.name == "config.yaml" and extended:
+        lapsed = ["out", "train.steps"] if "train.epochs" in changes else ["out"]
+        settings, name = settings | dict.fromkeys(lapsed), path.resolve().parent.name
+    elif path.name == "config.yaml" and path.with_name("checkpoint.pt").exists():
         settings["out"] = str(path.parent)  # a run's own settings continue it, wherever it has been moved
     settings |= changes
     config = validate(settings)
@@ -71,4 +91,4 @@ def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
     for key, part in unused(config).items():
         if key in changes:
             raise MocoError(f"{key} would be ignored, since {part} does not take it.")
-    return config if config.out else validate(settings | {"out": f"runs/{path.stem}-{experiment_hash(config)}"})
+    return config if config.out else validate(settings | {"out": f"runs/{name}-{experiment_hash(config)}"})

@@ -42,6 +42,8 @@ def _data_conflicts(config: Config) -> Iterator[str]:
         yield "continual.tasks predicts by nearest prototype. Set eval.metrics=prototype."
     if config.continual.tasks and config.train.steps:
         yield "continual.tasks trains each task for train.epochs. Unset train.steps."
+    if config.continual.tasks and (config.train.extend or "best" in config.train.keep):
+        yield "train.extend and train.keep=best need one task throughout. Unset continual.tasks."
 
 
 def _method_conflicts(config: Config) -> Iterator[str]:
@@ -49,6 +51,8 @@ def _method_conflicts(config: Config) -> Iterator[str]:
     traits, loss, source = config.method_part.traits, config.loss_part, config.data_part.traits
     if config.train.batch_size % config.group_size:
         yield f"train.batch_size={config.train.batch_size} must be a multiple of model.bn_group={config.group_size}."
+    if config.model.freeze_statistics and not (config.model.pretrained or config.model.weights):
+        yield "model.freeze_statistics needs statistics to keep. Unset it, or set model.pretrained or model.weights."
     if negatives.strategy in ("random", "mined") and not negatives.count:
         yield f"negatives.strategy={negatives.strategy} needs negatives.count."
     if negatives.strategy == "all" and negatives.count:

@@ -178,7 +178,7 @@ class Augment(Section):
 
 class Model(Section):
     backbone: str = "convnet16"
-    """Images: `convnet16`, `moco_v3_vit_*` or a timm name. Text: a Hugging Face name. `convnet1d`. `embedding`."""
+    """Images: `convnet16`, `moco_v3_vit_*`, a timm or a Hugging Face name. Text: the last. `convnet1d`. `embedding`."""
     text_backbone: str = "distilbert/distilbert-base-uncased"
     """The text tower beside an image backbone. Always starts from its published weights."""
     pretrained: bool = False
@@ -189,6 +189,8 @@ class Model(Section):
     """Give a ResNet a 3×3 stride-1 first convolution and no max-pool."""
     freeze_patches: bool = False
     """Do not train a ViT's patch embedding (MoCo v3)."""
+    freeze_statistics: bool = False
+    """The backbone's BatchNorm keeps the starting weights' statistics, and normalises by them in training too."""
     zero_gains: bool = True
     """From scratch, start the last BatchNorm gain of each residual block at 0, as timm does. `false`: at 1."""
     pooling: Literal["auto", "mean", "cls"] = "auto"
@@ -306,8 +308,8 @@ class Train(Section):
     """The global batch, whatever the number of processes."""
     micro_batch: Count | None = None
     """Most samples in a backbone at once, in each process. The loss and gradient stay those of the whole batch."""
-    optimizer: Literal["sgd", "adamw", "lars", "muon"] = "sgd"
-    """SGD, LARS and Muon use momentum 0.9. `muon` is for convolutions and linear layers, with SGD for the rest."""
+    optimizer: Literal["sgd", "adamw", "lamb", "lars", "muon"] = "sgd"
+    """SGD, LARS and Muon use momentum 0.9. `muon` leaves all but matrices to SGD. `lamb` has relative rates."""
     lr: Amount = 0.06
     """Peak learning rate, never scaled by batch or process count."""
     backbone_lr: Amount | None = None
@@ -342,6 +344,10 @@ class Train(Section):
     """Steps between metric rows."""
     checkpoint_every: Count = 500
     """Steps between checkpoints."""
+    keep: list[Literal["best", "evaluations"]] = []
+    """Further checkpoints: `best.pt`, by the first metric on validation data, and `step-N.pt` at each evaluation."""
+    extend: str | None = None
+    """A finished run or a kept checkpoint to go on from, in a new folder. `epochs` and `steps` count from its start."""
 
 
 class Eval(Section):

@@ -92,7 +92,9 @@ _ship("policy", "full", "memory.policies:Full")
 _ship("policy", "moments", "memory.policies:Moments")
 _ship("policy", "transport", "memory.policies:Transport", budget=64)
 
-for _name in ("knn", "linear", "prototype", "retrieval", "clustering", "geometry"):
-    _ship("metric", _name, f"evaluation.metrics:{_name}")
+for _name in ("knn", "linear", "prototype"):
+    _ship("metric", _name, f"evaluation.metrics:{_name}", score=_name)
+for _name, _score in (("retrieval", "map_at_r"), ("clustering", "nmi"), ("geometry", None)):
+    _ship("metric", _name, f"evaluation.metrics:{_name}", score=_score)
 for _name, _task in (("spearman", "similarity"), ("recall_at_10", "retrieval"), ("zero_shot", "prompts")):
-    _ship("metric", _name, f"evaluation.metrics:{_name}", tasks=[_task])
+    _ship("metric", _name, f"evaluation.metrics:{_name}", tasks=[_task], score=_name)

@@ -53,6 +53,7 @@ class Traits(BaseModel):
 
     # Metrics
     lower_is_better: bool = False
+    score: str | None = None  # which of a shipped metric's scores ranks encoders, if any
 
     # Policies
     budget: int | None = None  # its default, if it spends one

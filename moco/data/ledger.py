@@ -58,8 +58,9 @@ def describe(source: Source, config: Config) -> dict[str, str | None]:
 
 
 def inherited_keys(weights: str | None) -> np.ndarray:
-    """What `model.weights` were trained on, where they are a run or its checkpoint."""
-    folder = Path(weights).parent if weights and Path(weights).name == "checkpoint.pt" else Path(weights or "")
+    """What `model.weights` were trained on, where they are a run or one of its checkpoints."""
+    path = Path(weights or "")
+    folder = path.parent if any(map(path.match, ("checkpoint.pt", "best.pt", "step-*.pt"))) else path
     return parent.trained if weights and (parent := read_ledger(folder)) else np.empty(0, dtype=np.uint64)
 
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from moco.data.source import HEAD, PADDING, TAIL
-from moco.errors import MocoError
 from moco.models.pooling import POOLINGS, Dense, mean
-from moco.system.pretrained import from_pretrained, loading
+from moco.system.pretrained import from_pretrained, whole_model
 
 
 def _transformer(name: str, pretrained: bool) -> Any:
@@ -19,20 +18,7 @@ def _transformer(name: str, pretrained: bool) -> Any:
     # Of T5 and its kin, the encoder alone.
     encodes = type(settings) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     loader = "AutoModelForTextEncoding" if encodes else "AutoModel"
-    if not pretrained:
-        with loading(name):
-            return getattr(transformers, loader).from_config(settings, trust_remote_code=False, dtype=torch.float32)
-    model, found = from_pretrained(
-        loader, name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
-    )
-    unloaded = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
-    if unloaded := sorted(key for key in unloaded if not key.startswith("pooler.")):
-        others = sorted(found["unexpected_keys"])
-        raise MocoError(
-            f"The text model {name} has no fitting weights for {len(unloaded)} tensors ({', '.join(unloaded[:4])}), "
-            "which would start at random." + f" It has {len(others)} others ({', '.join(others[:4])})." * bool(others)
-        )
-    return model
+    return whole_model(loader, name, settings, pretrained)
 
 
 def _drop_rate(model: nn.Module) -> float:
