@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from moco.data.source import HEAD, PADDING, TAIL
 from moco.errors import MocoError
+from moco.models.packing import first_position, packed_states
 from moco.models.pooling import POOLINGS, Dense, mean
 from moco.system.pretrained import from_pretrained, loading
+
+_WORTH_PACKING = 0.85  # the share of a padded batch that is text
 
 
 def _transformer(name: str, pretrained: bool) -> Any:
@@ -58,13 +62,19 @@ class TextBackbone(nn.Module):
         if dense:  # inside the model, so that exports and warm starts carry them
             self.model.after_pooling = nn.Sequential(*(Dense(**layer) for layer in dense))
         self.pooling, self.drop_rate = list(pooling), _drop_rate(self.model)
+        self._first_position = first_position(self.model)
+
+    def _states(self, tokens: Tensor, present: Tensor, lengths: np.ndarray) -> Tensor:
+        """Evaluation sorts its texts by length, and has nothing to gain from packing."""
+        if self.training and self._first_position is not None and lengths.sum() < _WORTH_PACKING * tokens.numel():
+            return packed_states(self.model, tokens, lengths, self._first_position)
+        return self.model(input_ids=tokens, attention_mask=present.long()).last_hidden_state
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.is_cpu:  # on a GPU, finding the longest text would make the host wait
-            inputs = inputs[:, : int((inputs[..., 1] != PADDING).sum(1).max())]
-        tokens, roles = inputs.unbind(-1)
+        lengths = (inputs[..., 1] != PADDING).sum(1).cpu().numpy()  # transformers would read the mask back anyway
+        tokens, roles = inputs[:, : lengths.max()].unbind(-1)
         present = roles != PADDING
-        states = self.model(input_ids=tokens, attention_mask=present.long()).last_hidden_state.float()
+        states = self._states(tokens, present, lengths).float()
         if self.pooling == ["entities"]:  # a text without the entity, such as a description, gives all its tokens
             masks = [torch.where((roles == role).any(1, keepdim=True), roles == role, present) for role in (HEAD, TAIL)]
             return torch.cat([mean(states, mask) for mask in masks], 1)
