@@ -1,5 +1,7 @@
 """Losses whose negatives are the rest of the batch. Between plain tensors, similarity is the cosine."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,15 @@ def _pick_own(anchors: Tensor, others: Others, temperature: Temperature, weight:
 def in_batch(anchors: Tensor, candidates: Others, temperature: Temperature) -> Tensor:
     """SimCSE and multiple-negatives ranking: row i of `candidates` is anchor i's positive, the rest negatives."""
     return _pick_own(anchors, candidates, temperature)
+
+
+def against_learning(queries: Tensor, keys: Tensor, negatives: Candidates, temperature: Temperature) -> Tensor:
+    """InfoNCE on the whole matrix of logits, so that the negatives get their gradient too."""
+    own = torch.arange(len(queries), device=queries.device)
+    offered = torch.cat([own.new_zeros(len(keys), dtype=torch.bool), negatives.available])
+    features, tags = torch.cat([keys, negatives.features]), negatives.queries.unknown() + negatives.tags
+    joined = replace(negatives, features=features, tags=tags, own=own, offered=offered, filled=None)
+    return _pick_own(queries, joined, temperature)
 
 
 def nt_xent(first: Tensor, second: Tensor, temperature: Temperature, candidates: Candidates | None = None) -> Tensor:

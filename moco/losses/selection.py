@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moco.losses.answers import Answers
 from moco.losses.logits import same
 
 
@@ -50,6 +51,7 @@ class Selection:
     count: int | None = None
     mined: bool = False
     skip: int = 0
+    answers: Answers | None = None  # with `same_id`, a question's other right passages are no negatives either
 
     @property
     def by_id_alone(self) -> bool:
@@ -59,6 +61,8 @@ class Selection:
         found = {}
         if self.same_id:
             found["id"] = same(anchors.ids, candidates.ids)
+            if self.answers is not None:
+                found["id"] |= self.answers.between(anchors.ids, candidates.ids)
         if self.same_label:
             found["label"] = same(anchors.labels, candidates.labels)
         return found
@@ -84,3 +88,18 @@ class Selection:
         scores = torch.where(eligible, similarity if priority is None else priority, -math.inf)
         chosen = highest(scores, self.count + self.skip)
         return chosen & ~highest(scores, self.skip) if self.skip else chosen
+
+    def hardest(self, similarity: Tensor, positive: Tensor, anchors: Tags, candidates: Tags) -> Tensor:
+        """What `choose` mines from all of `similarity`. It filters only a shortlist, whose length the host reads."""
+        wanted, width = (self.count or 0) + self.skip, similarity.shape[1]
+        length = 2 * wanted + 2
+        while True:
+            best, columns = similarity.topk(min(length, width))
+            columns = columns.unique()
+            short = similarity[:, columns]
+            # Columns from the lists of other rows could hide better ones that are on no list.
+            listed = short > best[:, -1:] if length < width else torch.ones_like(short, dtype=torch.bool)
+            chosen = self.choose(short, listed, self.filters(short, positive, anchors, candidates[columns]), None)
+            if length >= width or bool((chosen.sum(1) == self.count).all()):
+                return torch.zeros_like(similarity, dtype=torch.bool).index_copy_(1, columns, chosen)
+            length *= 8

@@ -1,5 +1,6 @@
 """How old stored features are, how far they have drifted, and what that does to the loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,8 +67,16 @@ def _harm(present: Present, stored: Tensor, fresh: Tensor) -> dict[str, float]:
     }
 
 
-def measure_drift(bucket: FeatureBucket, present: Present, groups: int = 8) -> dict[str, float]:
-    """Drift, spread and harm, from `groups` groups at evenly spaced quantiles of age. The bucket is unchanged."""
+def measure_drift(
+    bucket: FeatureBucket,
+    present: Present,
+    groups: int = 8,
+    also: Callable[[np.ndarray, Tensor], dict[str, float]] | None = None,
+) -> dict[str, float]:
+    """Drift, spread and harm, from `groups` groups at evenly spaced quantiles of age. The bucket is unchanged.
+
+    `also` gives further measures from those groups' slots, ascending, and their fresh features.
+    """
     counted = bucket.counted
     entries = bucket.entries[counted]
     if not len(entries):
@@ -87,4 +96,5 @@ def measure_drift(bucket: FeatureBucket, present: Present, groups: int = 8) -> d
         "stored_spread": float(spread(fresh)),
         **{f"drift_at_age/{b}": float(drift[bins == b].mean()) for b in np.unique(bins)},
         **_harm(present, stored, fresh),
+        **(also(counted.start + rows, fresh) if also else {}),
     }

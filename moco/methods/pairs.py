@@ -1,42 +1,39 @@
 """Each first view must pick its second out of the batch: SimCSE and multiple-negatives ranking."""
 
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
-import torch
-
-from moco.data.plan import Plan
-from moco.distributed.collectives import gather
 from moco.errors import MocoError
 from moco.losses.in_batch import in_batch
-from moco.losses.selection import Tags
 from moco.methods.batch import Batch
 from moco.methods.contrast import Contrast
-from moco.methods.method import Method, Outcome
+from moco.methods.method import Outcome
+from moco.methods.sides import Sides, TwoSided
 from moco.models.encoder import Encoder
 
 
-class Pairs(Method):
+class Pairs(TwoSided):
     """A third view is a hard negative. With `given_only`, those are the only negatives."""
 
     def __init__(
-        self, encoder: Encoder, contrast: Contrast, temperature: float, view_count: int, given_only: bool
+        self,
+        encoder: Encoder,
+        contrast: Contrast,
+        temperature: float,
+        view_count: int,
+        given_only: bool,
+        sides: Sides,
+        symmetric: bool,
     ) -> None:
-        super().__init__(encoder, contrast)
+        super().__init__(encoder, contrast, sides, symmetric, view_count)
         if given_only and view_count < 3:
             raise MocoError("negatives.strategy=given needs data with negatives of its own (see columns.negative).")
         self.temperature, self.given_only = temperature, given_only
-        self.views, self.columns = range(view_count), view_count - 1
-
-    def plan(self, plan: Plan) -> dict[str, Any]:
-        return super().plan(plan) | {"third": np.full_like(plan.content, -1) if plan.third is None else plan.third}
 
     def forward(self, batch: Batch) -> Outcome:
-        queries, tags, offered = self.encode(batch, 0), batch.tags, None
-        keys = torch.cat([gather(self.encode(batch, view)) for view in self.views[1:]])
-        if self.columns > 1:
-            tags = tags + Tags(batch.planned["third"], torch.full_like(tags.labels, -1))
+        own, candidates, metrics, stored = self.contenders(batch)
         if self.given_only:
-            offered = torch.arange(len(keys), device=keys.device) >= len(batch.ids)
-        loss = in_batch(queries, self.in_batch(batch, keys, tags, offered=offered), self.temperature)
-        return self.outcome(batch, loss, queries)
+            candidates[1] = replace(candidates[1], offered=candidates[1].rows >= len(batch.ids))
+        loss = in_batch(own[0], candidates[1], self.temperature)
+        if 0 in candidates:
+            loss = loss + in_batch(own[1], candidates[0], self.temperature)
+        return self.outcome(batch, loss, own[0], metrics, stored)

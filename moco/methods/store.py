@@ -95,25 +95,31 @@ class Store(Negatives):
                 batch.plan.step, self.refresher.replay, gather(queries.detach()), positives, self.refresher.temperature
             )
             with self.measuring.running():
-                metrics |= measure_drift(bucket, present, self.groups)
+                metrics |= self._measure(batch, present)
         if batch.logged:
             own = matches(batch.ids, bucket.tags[0, bucket.waiting :]).float().mean()
             metrics["own_sample_share"] = own / batch.planned["stored"]
         return metrics
+
+    def _measure(self, batch: Batch, present: Present) -> Metrics:
+        return {**measure_drift(self.bucket, present, self.groups)}
+
+    def tags_of(self, tags: Tensor) -> Tags:
+        """From columns of the bucket's own."""
+        return Tags(tags[0] if self.content is None else self.content[tags[0]], tags[1])
 
     def candidates(self, batch: Batch, keys: Any, mask_own: bool = False) -> Candidates:
         bucket, rows = self.bucket, batch.planned.get("sample")
         features, tags = bucket.features[bucket.waiting :], bucket.tags[:, bucket.waiting :]
         if rows is not None:
             features, tags = features.index_select(0, rows), tags.index_select(1, rows)
-        ids, labels, encoded = tags.unbind()
         candidates = self.contrast.candidates(
             batch,
             features,
-            Tags(ids if self.content is None else self.content[ids], labels),
+            self.tags_of(tags),
             mask_own,
             filled=batch.planned.get("filled"),
-            encoded=(encoded, batch.step),
+            encoded=(tags[2], batch.step),
         )
         return (
             candidates

@@ -10,16 +10,19 @@ import torch
 from moco.config.schema import Config
 from moco.data.plan import Planner
 from moco.errors import MocoError
+from moco.losses.answers import Answers
 from moco.losses.selection import Selection
 from moco.losses.stored import ForEachQuery
 from moco.memory.bucket import FeatureBucket
 from moco.methods.contrast import Contrast
 from moco.methods.descriptions import Described
+from moco.methods.fresh import FreshStore
 from moco.methods.keys import KeyEncoder
 from moco.methods.method import Loss
 from moco.methods.negatives import Negatives
 from moco.methods.refresher import Refresher
 from moco.methods.replay import Replay
+from moco.methods.sides import Sides
 from moco.methods.store import Store
 from moco.models.encoder import Encoder
 from moco.system.device import upload
@@ -43,9 +46,10 @@ class Parts:
         self.classes = 0 if planner.source.labels is None else int(planner.source.labels.max()) + 1
 
     @cached_property
-    def contrast(self) -> Contrast:
+    def _selection(self) -> Selection:
         config, negatives = self._config, self._config.negatives
-        selection = Selection(
+        answers = self._planner.source.answers
+        return Selection(
             same_id=config.queue.mask_same_id,
             same_label=negatives.mask_same_label,
             max_similarity=negatives.max_similarity,
@@ -53,7 +57,14 @@ class Parts:
             count=negatives.count,
             mined=negatives.strategy == "mined",
             skip=negatives.skip,
+            answers=None if answers is None else Answers(upload(answers, self.device)),
         )
+
+    @cached_property
+    def contrast(self) -> Contrast:
+        config, selection = self._config, self._selection
+        if config.negatives.fresh:  # the store has chosen, and the loss only filters
+            selection = replace(selection, count=None, mined=False, skip=0)
         half = self.encoder.normalise and self.encoder.dtype != torch.float32
         own_key = self.labelled and not self._bank and not config.two_views
         return Contrast(selection, config.method.loss_scale, config.seed, half, spare=int(own_key))
@@ -76,15 +87,10 @@ class Parts:
             return None
         return Negatives(replace(self.contrast, selection=replace(self.contrast.selection, count=None)))
 
-    @cached_property
-    def store(self) -> Negatives:
+    def _store(self, views: tuple[int, ...], filler: Encoder, shuffled: bool) -> Store:
         config, planner, queue = self._config, self._planner, self._config.queue
-        if not config.stores_features:
-            return Negatives(self.contrast)
-        filler, samples = self.encoder if self._bank else self.key_encoder.encoder, planner.source.size
-        views = (0,) if self._bank else (0, 1) if self.symmetric and self.swapped is None else (1,)
         bucket = FeatureBucket(
-            samples if self._bank else queue.size,
+            planner.source.size if self._bank else queue.size,
             filler.dim,
             address="id" if self._bank else "fifo",
             group_size=filler.group_size,
@@ -94,17 +100,12 @@ class Parts:
             device=self.device,
             seed=config.seed,
         )
-        if bucket.size > samples:
-            log.warning(
-                "queue.size (%d) exceeds the %d training samples, so every query meets its own sample there. %s",
-                queue.size,
-                samples,
-                "Those keys are masked." if queue.mask_same_id else "Set queue.mask_same_id=true to mask those keys.",
-            )
-        remake = partial(planner.remake, size=filler.group_size, shuffled=not self._bank)
-        replay = Replay(filler, remake, planner.size, self.device)
+        remake = partial(planner.remake, shuffled=shuffled)
+        replay = Replay(filler, partial(remake, size=filler.group_size), planner.size, self.device)
         policy = config.policy_part.load()(**config.arguments(config.policy_part, self))
-        return Store(
+        mining = replace(self._selection, same_label=self._selection.same_label or self.labelled)
+        fresh = partial(FreshStore, mining=mining, encoder=self.encoder, remake=partial(remake, size=1))
+        return (fresh if config.negatives.fresh else Store)(
             self.contrast,
             bucket,
             Refresher(policy, config.refresh.every, replay, self.temperature),
@@ -115,6 +116,36 @@ class Parts:
             groups=config.staleness.groups,
             content=None if planner.content is None else upload(planner.content, self.device),
         )
+
+    def _warn_of_repeats(self) -> None:
+        """An index passes over repeats, and is meant to hold every sample."""
+        queue, samples = self._config.queue, self._planner.source.size
+        if queue.size > samples and not self._bank and not self._config.negatives.fresh:
+            log.warning(
+                "queue.size (%d) exceeds the %d training samples, so every query meets its own sample there. %s",
+                queue.size,
+                samples,
+                "Those keys are masked." if queue.mask_same_id else "Set queue.mask_same_id=true to mask those keys.",
+            )
+
+    @cached_property
+    def store(self) -> Negatives:
+        if not self._config.stores_features:
+            return Negatives(self.contrast)
+        self._warn_of_repeats()
+        if self._bank:
+            return self._store((0,), self.encoder, shuffled=False)
+        views = (0, 1) if self.symmetric and self.swapped is None else (1,)
+        return self._store(views, self.key_encoder.encoder, shuffled=True)
+
+    @cached_property
+    def sides(self) -> Sides:
+        if not self._config.stored_sides:
+            return Sides()
+        self._warn_of_repeats()
+        filler, lagging = self.key_encoder.encoder, self.momentum > 0
+        stores = {side: self._store((side,), filler, shuffled=lagging) for side in self._config.stored_sides}
+        return Sides(stores, self.key_encoder if lagging else None, self._config.negatives.fresh)
 
     @cached_property
     def described(self) -> Described:

@@ -17,6 +17,8 @@ METHODS = {
     "conpl": "method.name=conpl queue.kind=bank",
     "pairs": "method.name=pairs",
     "clip": "method.name=clip",
+    "pairs_store": "method.name=pairs queue.sides=second method.momentum=0 refresh.policy=transport",
+    "clip_stores": "method.name=clip queue.sides=both negatives.strategy=random negatives.count=40",
     "continual": "method.name=cpl queue.kind=bank continual.tasks=3 train.steps=null train.epochs=2 "
     "eval.metrics=prototype",
 }
@@ -24,4 +26,10 @@ POLICIES = {
     name: f"refresh.policy={name} method.momentum={momentum}"
     for name, momentum in (("oldest", 0.9), ("hardest", 0.9), ("full", 0.9), ("moments", 0), ("transport", 0))
 }
-CASES = METHODS | POLICIES
+MINING = "negatives.strategy=mined negatives.fresh=true negatives.count=2"
+FRESH = {
+    "fresh_moco": f"{MINING} negatives.skip=1 method.symmetric=true queue.delay=1 queue.sample=40",
+    "fresh_bank": f"{MINING} queue.kind=bank refresh.policy=oldest",
+    "fresh_pairs": f"{MINING} method.name=pairs method.symmetric=true queue.sides=both method.momentum=0",
+}
+CASES = METHODS | POLICIES | FRESH
