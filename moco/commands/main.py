@@ -7,13 +7,21 @@ import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
-from moco.commands import embed, evaluate, export, report, sweep, train
+from moco.commands import ablate, embed, evaluate, export, report, sweep, train
 from moco.commands.listing import listing
 from moco.config import plugins
 from moco.errors import MocoError, Stopped, suggestion
 from moco.system.printing import printing
 
-COMMANDS = {"train": train, "sweep": sweep, "report": report, "eval": evaluate, "export": export, "embed": embed}
+COMMANDS = {
+    "train": train,
+    "sweep": sweep,
+    "ablate": ablate,
+    "report": report,
+    "eval": evaluate,
+    "export": export,
+    "embed": embed,
+}
 
 
 def _plugin_option() -> argparse.ArgumentParser:
@@ -60,7 +68,7 @@ def _explain(error: Exception) -> int:
     if isinstance(error, MocoError | OSError):
         return _fail(error)
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory")):
-        return _fail(f"Out of memory. Lower train.batch_size, queue.size or data.size.\n{error}")
+        return _fail(f"Out of memory. Set train.micro_batch, or lower queue.size or data.size.\n{error}")
     raise error
 
 

@@ -22,7 +22,7 @@ from moco.errors import MocoError, suggestion
 Model = TypeVar("Model", bound=BaseModel)
 Settings = dict[str, Any]  # by dotted key
 MAX_FILE_BYTES = 1 << 20
-_PATHS = ("out", "data.root", "model.weights")
+_PATHS = ("out", "data.root", "data.corpus", "model.weights")
 
 
 def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:

@@ -20,6 +20,9 @@ def _data_conflicts(config: Config) -> Iterator[str]:
         yield f"data.root would be ignored, since data.name is {data.name}. For your own images use the folder recipe."
     if source.root == "needed" and not data.root:
         yield f"data.name={data.name} needs data.root, the path of your data."
+    for key in ("query_prefix", "passage_prefix", "corpus"):
+        if getattr(data, key) and not source.prefixes:
+            yield f"data.{key} needs data.name={_having('data.name', 'prefixes')}."
     if (data.mean is None) != (data.std is None):
         yield "Set data.mean and data.std together."
     if data.range is not None and not (len(data.range) == 2 and data.range[0] < data.range[1]):
@@ -60,12 +63,12 @@ def _method_conflicts(config: Config) -> Iterator[str]:
         yield f"{_named(config, part)} contrasts with classes, not samples. Leave negatives.* unset."
     if (part := config.objective_has("bank")) and not bank:
         yield f"{_named(config, part)} takes its prototypes from a bank. Set queue.kind=bank."
-    if bank and traits.stores and not traits.forms:
+    if bank and (traits.stores or config.stored_sides) and not traits.forms:
         yield f"method.name={method.name} has no form for a bank. Set queue.kind=fifo."
     if traits.descriptions and not source.descriptions:
         yield f"method.name={method.name} needs data.name={_having('data.name', 'descriptions')}."
-    if method.symmetric and (not traits.stores or bank):
-        yield "method.symmetric is for methods with a key encoder, and queue.kind=fifo."
+    if method.symmetric and (not (traits.stores or traits.sides) or traits.both_ways or bank):
+        yield "method.symmetric is for pairs, and for methods with a key encoder and queue.kind=fifo."
     elif method.symmetric and config.two_views:
         yield f"With no store and no momentum, {method.name} has both views as anchors. Unset method.symmetric."
     if (part := config.objective_has("cosine")) and method.similarity == "dot":
@@ -108,6 +111,38 @@ def _memory_conflicts(config: Config) -> Iterator[str]:
         yield f"refresh.budget ({refresh.budget}) is less than one group of {config.group_size} (model.bn_group)."
 
 
+def _fresh_conflicts(config: Config) -> Iterator[str]:
+    traits = config.method_part.traits
+    if not config.negatives.fresh:
+        return
+    if not traits.stores and not traits.sides:
+        yield f"negatives.fresh needs a store to search, and method.name={config.method.name} has none."
+    elif config.negatives.strategy != "mined":
+        yield "negatives.fresh needs negatives.strategy=mined. For another strategy, set negatives.fresh=false."
+    if config.queue.init == "random":
+        yield "negatives.fresh encodes stored samples again, and random vectors are none. Set queue.init=empty."
+    if config.method.age_decay != 1:
+        yield "method.age_decay would be ignored, since fresh negatives have no age. Unset it."
+
+
+def _side_conflicts(config: Config) -> Iterator[str]:
+    method, traits, sides = config.method, config.method_part.traits, config.stored_sides
+    if config.queue.sides and not traits.sides:
+        yield f"queue.sides is for method.name={_having('method.name', 'sides')}."
+    if traits.sides and config.negatives.strategy == "given" and (sides or method.symmetric):
+        yield "negatives.strategy=given takes only the data's own negatives. Unset queue.sides and method.symmetric."
+    if not sides:
+        return
+    if method.age_decay != 1 and not config.negatives.fresh:
+        yield f"method.name={method.name} would ignore method.age_decay. Unset it."
+    if traits.both_ways or method.symmetric:
+        return
+    if 0 in sides:
+        yield "A store of first views is of use only to second views that pick among them. Set method.symmetric=true."
+    elif method.momentum and not config.negatives.fresh and config.data_part.traits.towers > 1:
+        yield "Nothing would train the second tower, whose keys have no gradient. Set method.symmetric=true."
+
+
 def label_user(config: Config) -> str:
     """The setting that asks for labels."""
     if config.negatives.mask_same_label:
@@ -126,7 +161,8 @@ def unused(config: Config) -> dict[str, Part]:
 
 
 def check(config: Config) -> None:
-    if conflicts := [*_data_conflicts(config), *_method_conflicts(config), *_memory_conflicts(config)]:
+    kinds = _data_conflicts, _method_conflicts, _memory_conflicts, _fresh_conflicts, _side_conflicts
+    if conflicts := [conflict for kind in kinds for conflict in kind(config)]:
         raise MocoError("\n".join(conflicts))
 
 

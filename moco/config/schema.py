@@ -68,6 +68,12 @@ class Data(Section):
     """Longer texts are cut to this many tokens."""
     prompted: bool = False
     """The texts already hold the prompts that a sentence-transformers model asks for."""
+    query_prefix: str | None = None
+    """Put before each question, such as `"query: "`. Unset: what the weights declare or were trained with."""
+    passage_prefix: str | None = None
+    """The same for each passage."""
+    corpus: str | None = None
+    """A file of more passages for held-out questions to search."""
     min_score: float | None = None
     """Train only on sentence pairs or ratings that score at least this."""
     prompt: str = "{}"
@@ -237,6 +243,8 @@ class Method(Section):
 class Queue(Section):
     kind: Literal["fifo", "bank"] = "fifo"
     """`fifo`: the newest keys. `bank`: one row a training sample, written by the query encoder."""
+    sides: Literal["first", "second", "both"] | None = None
+    """Which side of a pair `pairs` and `clip` store. Unset: neither, or `second` with `negatives.fresh`."""
     size: Annotated[int, Field(ge=1, le=2**26)] = 256
     """K, the number of stored keys (`fifo`)."""
     init: Literal["empty", "random"] = "empty"
@@ -256,6 +264,8 @@ class Negatives(Section):
     """Negatives for each query, after filtering."""
     skip: Whole = 0
     """Mining passes over this many of the hardest."""
+    fresh: bool = False
+    """With `mined`: the store only finds the hardest. They are encoded now, with gradient, and join the batch."""
     mask_same_label: bool = False
     """Leave out negatives of the query's class. The run then counts as using labels."""
     max_similarity: float | None = None
@@ -298,6 +308,8 @@ class Train(Section):
     """Train for this many steps instead."""
     batch_size: Annotated[int, Field(ge=2, le=2**20)] = 128
     """The global batch, whatever the number of processes."""
+    micro_batch: Count | None = None
+    """Most samples in a backbone at once, in each process. The loss and gradient stay those of the whole batch."""
     optimizer: Literal["sgd", "adamw", "lars", "muon"] = "sgd"
     """SGD, LARS and Muon use momentum 0.9. `muon` is for convolutions and linear layers, with SGD for the rest."""
     lr: Amount = 0.06
@@ -442,8 +454,16 @@ class Config(Section):
         return next((part for part in (self.method_part, self.loss_part) if part and getattr(part.traits, trait)), None)
 
     @property
+    def stored_sides(self) -> tuple[int, ...]:
+        """Of a method that has sides."""
+        if not self.method_part.traits.sides or self.negatives.strategy == "batch":
+            return ()
+        unset = (1,) if self.negatives.fresh else ()
+        return {"first": (0,), "second": (1,), "both": (0, 1), None: unset}[self.queue.sides]
+
+    @property
     def stores_features(self) -> bool:
-        return self.method_part.traits.stores and self.negatives.strategy != "batch"
+        return bool(self.stored_sides) or (self.method_part.traits.stores and self.negatives.strategy != "batch")
 
     @property
     def uses_bank(self) -> bool:

@@ -24,6 +24,15 @@ for _name, _class in (("sentences", "Sentences"), ("sentence-pairs", "SentencePa
         tasks=["similarity"],
         scored_pairs=True,
     )
+_ship(
+    "source",
+    "questions",
+    "data.sources.questions:Questions",
+    input="text",
+    root="needed",
+    tasks=["retrieval"],
+    prefixes=True,
+)
 _ship("source", "relations", "data.sources.relations:Relations", input="text", root="needed", descriptions=True)
 _ship(
     "source",
@@ -64,8 +73,8 @@ for _name, _loss in (("moco", "info_nce"), ("supcon", "supcon"), ("cpl", "cpl"),
     _ship("method", _name, "methods.moco:MoCo", loss=_loss, stores=True, forms=True)
 _ship("method", "simclr", "methods.two_views:SimCLR", one_tower=True)
 _ship("method", "moco_v3", "methods.moco_v3:MoCoV3", one_tower=True, predictor=True, probe="moco_v3")
-_ship("method", "pairs", "methods.pairs:Pairs", given=True)
-_ship("method", "clip", "methods.clip:Clip")
+_ship("method", "pairs", "methods.pairs:Pairs", given=True, sides=True)
+_ship("method", "clip", "methods.clip:Clip", sides=True, both_ways=True)
 _ship(
     "method",
     "descriptions",

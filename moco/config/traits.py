@@ -29,6 +29,8 @@ class Traits(BaseModel):
     # Methods
     loss: str | None = None  # its default; None: it has its own, and takes no other
     stores: bool = False  # takes a store, and can swap its views
+    sides: bool = False  # takes a store on either side of a pair
+    both_ways: bool = False  # its second side always picks its first too
     forms: bool = False  # has a form for a bank, and one for a loss with `two_views`
     predictor: bool = False  # its encoder ends in one
     one_tower: bool = False
@@ -46,6 +48,7 @@ class Traits(BaseModel):
     towers: int = 1
     grey: bool = False
     scored_pairs: bool = False  # a table without a header is two texts and a score
+    prefixes: bool = False  # of questions and passages: takes `data.corpus`, and a prefix for either side
 
     # Sources and metrics
     tasks: tuple[Literal["classes", "similarity", "retrieval", "prompts"], ...] = ("classes",)

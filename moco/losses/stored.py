@@ -13,12 +13,14 @@ from torch import Tensor
 from moco.errors import MocoError
 from moco.losses import infonce, labelled
 from moco.losses.candidates import Candidates
+from moco.losses.in_batch import against_learning
 from moco.losses.logits import products
 from moco.system.seeding import repeated, seeded
 
 
 def info_nce(queries: Tensor, keys: Tensor, candidates: Candidates, temperature: float) -> Tensor:
-    return infonce.info_nce(queries, keys, candidates, temperature)
+    loss = against_learning if candidates.features.requires_grad else infonce.info_nce
+    return loss(queries, keys, candidates, temperature)
 
 
 def supcon(queries: Tensor, keys: Any, candidates: Candidates, temperature: float) -> Tensor:

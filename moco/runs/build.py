@@ -157,6 +157,7 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     order = Order(pools, train.batch_size, config.seed, train.epochs, train.steps)
     evaluator = ContinualEvaluator(config, source, device, tasks, order) if tasks else Evaluator(config, source, device)
     encoder = build_encoder(config, source.inputs, device, initialise=not saved)
+    encoder.limit(train.micro_batch, train.batch_size // world_size())
     learner = build_learner(config, Planner(source, order, device), encoder, job, saved["step"] if saved else 0)
     trainer = Trainer(learner, evaluator, job, train.log_every, train.checkpoint_every)
     if saved:

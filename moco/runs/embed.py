@@ -24,6 +24,7 @@ from moco.data.sources.tokens import Tokens
 from moco.data.sources.windows import Windows, read_alike
 from moco.errors import MocoError
 from moco.evaluation.features import encode_items
+from moco.runs.prefixes import with_prefixes
 from moco.runs.start import backbone_name
 from moco.runs.trained import Trained, load_trained
 from moco.system.device import tune_process, upload
@@ -74,7 +75,9 @@ def _texts(trained: Trained, path: Path) -> Named:
         texts = read_table(path, config.columns, ("caption",)).texts("caption")
     else:
         texts = read_sentences(path, config).texts("text")
-    tokens = Tokens(texts, backbone_name(config, trained.inputs, side), config.data.max_tokens, trained.device)
+    prefix = with_prefixes(config, trained.inputs[side]).data.query_prefix or ""
+    name = backbone_name(config, trained.inputs, side)
+    tokens = Tokens([prefix + text for text in texts], name, config.data.max_tokens, trained.device)
     return tokens.items(view=side), texts
 
 

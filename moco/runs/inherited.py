@@ -54,10 +54,10 @@ def with_preprocessing(config: Config, like: Spec | None) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update=brought)})
 
 
-def _require_fitting_texts(name: str, layout: Layout, config: Config) -> None:
+def _require_fitting_texts(name: str, layout: Layout, prompted: bool) -> None:
     if layout.prompts and not layout.pools_prompt:
         raise MocoError(f"The text model {name} leaves its prompts out of pooling, which moco cannot do.")
-    if layout.prompts and not config.data.prompted:
+    if layout.prompts and not prompted:
         listed = "; ".join(f"{use}: {prompt!r}" for use, prompt in layout.prompts.items())
         raise MocoError(
             f"The text model {name} expects a prompt before each text ({listed}). "
@@ -72,7 +72,7 @@ def _pooling(config: Config, spec: Spec, side: int, fresh: bool) -> dict[str, An
     name = model.text_backbone if side else model.backbone
     layout = read_layout(name)
     if fresh:
-        _require_fitting_texts(name, layout, config)
+        _require_fitting_texts(name, layout, config.data.prompted or any(spec.get("prefixes", {}).values()))
     if spec["entities"]:
         return {}
     pooling, dense = layout.pooling, list(layout.dense.values())

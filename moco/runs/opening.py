@@ -20,6 +20,7 @@ from moco.data.views.transforms import Transform
 from moco.errors import MocoError
 from moco.models.backbones import blank_input
 from moco.runs.inherited import with_pooling, with_preprocessing
+from moco.runs.prefixes import with_prefixes
 from moco.system.seeding import not_repeating, seeded
 
 
@@ -83,7 +84,7 @@ def build_source(config: Config, device: torch.device, like: Spec | None = None,
 
     Without `views`, foreign ones are neither needed nor used.
     """
-    read, foreign = with_preprocessing(config, like), views and config.views_part.foreign
+    read, foreign = with_prefixes(with_preprocessing(config, like), like), views and config.views_part.foreign
     source = open_source(_open, _fitted_to_views(read) if foreign and like is None else read, device, like)
     source.inputs = with_pooling(config, source.inputs, like)
     if foreign:

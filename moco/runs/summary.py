@@ -13,7 +13,7 @@ from moco.runs.folder import Row
 
 _AVERAGED = (
     "age", "drift", "spread", "stored_spread", "gradient_cosine", "hard_negative_recall",
-    "negatives", "own_sample_share", "same_class_share",
+    "negatives", "own_sample_share", "same_class_share", "index_recall", "mined", "mined_age",
 )  # fmt: skip
 WORST = {"drift": max, "gradient_cosine": min, "hard_negative_recall": min}
 _FINAL = ("loss", "chance", "refresh_samples", "refresh_seconds", "staleness_seconds")

@@ -47,7 +47,7 @@ def _own(state: dict[str, Any], overrides: Settings) -> Settings:
             raise MocoError(f"{key} was fixed by training. Only data.*, columns.*, eval.* and the device can change.")
     settings = from_saved(state["config"])
     if "data.root" in overrides or "data.name" in overrides:  # other data: the run's choices about its own lapse
-        settings |= {"data.root": None, "data.limit": None, "data.stream": None}
+        settings |= {"data.root": None, "data.limit": None, "data.stream": None, "data.corpus": None}
         folder = Path(overrides.get("data.root", ""))
         source = require("data.name", settings["data.name"]).traits
         if (

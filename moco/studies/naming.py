@@ -32,6 +32,7 @@ _QUALITY = {
     "recall_at_1": Score("Recall@1", _RETRIEVAL),
     "recall_at_5": Score("Recall@5", _RETRIEVAL),
     "ndcg_at_10": Score("NDCG@10", _RETRIEVAL),
+    "mrr_at_10": Score("MRR@10", _RETRIEVAL),
     "map_at_r": Score("MAP@R", ("retrieval",)),
 }
 

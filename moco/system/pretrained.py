@@ -19,8 +19,9 @@ def loading(name: str) -> Iterator[None]:
         raise MocoError(f"The text model {name} could not be loaded: {first_line(error)}") from error
 
 
-def from_pretrained(loader: str, name: str, **options: Any) -> Any:
-    """`transformers.<loader>.from_pretrained`, for a name or a folder. It never runs code that a model ships."""
+@contextmanager
+def silenced() -> Iterator[Any]:
+    """transformers, without its warnings and progress bars."""
     try:
         import transformers
     except ImportError as error:
@@ -30,12 +31,17 @@ def from_pretrained(loader: str, name: str, **options: Any) -> Any:
     talk.set_verbosity_error()
     talk.disable_progress_bar()
     try:
-        with loading(name):
-            return getattr(transformers, loader).from_pretrained(name, trust_remote_code=False, **options)
+        yield transformers
     finally:
         talk.set_verbosity(verbosity)
         if bars:
             talk.enable_progress_bar()
+
+
+def from_pretrained(loader: str, name: str, **options: Any) -> Any:
+    """`transformers.<loader>.from_pretrained`, for a name or a folder. It never runs code that a model ships."""
+    with silenced() as transformers, loading(name):
+        return getattr(transformers, loader).from_pretrained(name, trust_remote_code=False, **options)
 
 
 def model_file(name: str, file: str) -> Path | None:

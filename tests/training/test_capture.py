@@ -10,12 +10,12 @@ import torch
 from moco.errors import MocoError
 from moco.methods.moco import MoCo
 from tests.helpers import assert_identical, image_folder, run, take_steps, trainer, untimed
-from tests.methods.cases import CASES
+from tests.methods.cases import CASES, FRESH
 from tests.recording import CpuGraphs, take_gpu_path
 
 # An epoch has 8 steps, and a queue wraps after 2 or 5.
 LONG = "train.steps=60 train.batch_size=16 data.size=8 staleness.every=0 train.lr=0.01 train.warmup_epochs=1"
-CAPTURED = {name: case for name, case in CASES.items() if name not in ("hardest", "full")} | {
+CAPTURED = {name: case for name, case in CASES.items() if name not in ("hardest", "full", *FRESH)} | {
     "continual": CASES["continual"].replace("epochs=2", "epochs=30"),
     "streamed": "data.name=folder data.root=images data.stream=true queue.size=40 refresh.policy=oldest",
     "filling": "queue.size=2000 queue.delay=2 refresh.policy=moments train.optimizer=adamw",
