@@ -245,6 +245,8 @@ class Method(Section):
 class Queue(Section):
     kind: Literal["fifo", "bank"] = "fifo"
     """`fifo`: the newest keys. `bank`: one row a training sample, written by the query encoder."""
+    sides: Literal["first", "second", "both"] | None = None
+    """Which side of a pair `pairs` and `clip` store. Unset: neither, or `second` with `negatives.fresh`."""
     size: Annotated[int, Field(ge=1, le=2**26)] = 256
     """K, the number of stored keys (`fifo`)."""
     init: Literal["empty", "random"] = "empty"
@@ -264,6 +266,8 @@ class Negatives(Section):
     """Negatives for each query, after filtering."""
     skip: Whole = 0
     """Mining passes over this many of the hardest."""
+    fresh: bool = False
+    """With `mined`: the store only finds the hardest. They are encoded now, with gradient, and join the batch."""
     mask_same_label: bool = False
     """Leave out negatives of the query's class. The run then counts as using labels."""
     max_similarity: float | None = None
@@ -458,8 +462,16 @@ class Config(Section):
         return next((part for part in (self.method_part, self.loss_part) if part and getattr(part.traits, trait)), None)
 
     @property
+    def stored_sides(self) -> tuple[int, ...]:
+        """Of a method that has sides."""
+        if not self.method_part.traits.sides or self.negatives.strategy == "batch":
+            return ()
+        unset = (1,) if self.negatives.fresh else ()
+        return {"first": (0,), "second": (1,), "both": (0, 1), None: unset}[self.queue.sides]
+
+    @property
     def stores_features(self) -> bool:
-        return self.method_part.traits.stores and self.negatives.strategy != "batch"
+        return bool(self.stored_sides) or (self.method_part.traits.stores and self.negatives.strategy != "batch")
 
     @property
     def uses_bank(self) -> bool:
