@@ -17,7 +17,7 @@ from tools.benchmarks.cases import CASES
 from tools.benchmarks.commands.table import commands
 from tools.benchmarks.race import Pace
 
-DEFAULT_CASES = {"cpu": [name for name in CASES if name not in ("gpu", "opening")], "cuda": ["gpu", "loss"]}
+DEFAULT_CASES = {"cpu": [name for name in CASES if name not in ("gpu", "imagenet", "opening")], "cuda": ["gpu", "loss"]}
 CASES["commands"] = commands  # only by name: it has other alternatives than lightly
 
 

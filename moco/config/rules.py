@@ -34,6 +34,8 @@ def _data_conflicts(config: Config) -> Iterator[str]:
     plain_images = source.input in ("image", None) and source.towers == 1
     if config.views_part.foreign and not plain_images:
         yield f"augment.views={config.augment.views} is for plain images."
+    if config.augment.grow_from < 1 and (not plain_images or config.uses_bank or config.stored_sides):
+        yield "augment.grow_from is for plain images, and not for a bank or queue.sides, which would store small views."
     if config.eval.probe == "imagenet" and not plain_images:
         yield "eval.probe=imagenet is for images."
     if (config.uses_labels or config.continual.tasks) and "classes" not in source.tasks:

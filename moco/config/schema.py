@@ -164,10 +164,8 @@ class Augment(Section):
     """Chance that the second view is solarised."""
     strength: list[Share] = Field(default=[1.0, 1.0], min_length=2, max_length=2)
     """Multiplies each view's chances of jitter, grey, blur and solarising. `1,0`: keys are only cropped and flipped."""
-    small_crops: Annotated[int, Field(ge=0, le=16)] = 0
-    """More queries for each key, at half the side."""
     grow_from: Annotated[float, Field(ge=0.25, le=1)] = 1.0
-    """Queries start at this share of the side, and have it all after two thirds of the run."""
+    """Queries have this share of the side for a third of the run, are halfway for the next, and then whole."""
     shift: Share = 0.5
     """Series: largest time shift, as a share of the window."""
     mask: Share = 0.2
@@ -220,12 +218,10 @@ class Method(Section):
     """Divides similarities. `clip` starts from it and learns it; `conpl` has none."""
     momentum: Share = 0.99
     """Share of the key encoder kept at each step. 0: there is none, and the query encoder makes keys. 1 freezes it."""
-    momentum_to: Share | None = None
-    """The momentum moves to this along a cosine."""
     softness: Share = 0.5
     """`sce`: the share of the target that lies on the negatives."""
     key_temperature: Positive = 0.05
-    """`sce` and `ressl`: divides the key's similarities, whose softmax is the soft target."""
+    """`sce`: divides the key's similarities, whose softmax is the soft target."""
     symmetric: bool = False
     """Add the loss with the views swapped, and enqueue the keys of both."""
     similarity: Literal["cosine", "dot"] = "cosine"

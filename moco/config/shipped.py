@@ -63,8 +63,7 @@ for _name in ("small", "base", "conv_small", "conv_base"):
     _ship("backbone", f"moco_v3_vit_{_name}", "models.vit:moco_v3_vit", input="image", channels_last=True)
 
 _ship("loss", "info_nce", "losses.stored:info_nce", whole=True, decays=True)
-for _name in ("sce", "ressl"):
-    _ship("loss", _name, f"losses.soft:{_name}", whole=True, soft=True)
+_ship("loss", "sce", "losses.soft:sce", whole=True, soft=True)
 _ship("loss", "supcon", "losses.stored:supcon", whole=True, decays=True, labels=True, two_views=True)
 _ship("loss", "cpl", "losses.stored:cpl", whole=True, decays=True, labels=True, two_views=True, cosine=True)
 _ship("loss", "conpl", "losses.stored:conpl", whole=True, labels=True, classes=True, bank=True)

@@ -31,6 +31,7 @@ class Plan:
     third: np.ndarray | None  # the same for each sample's hard negative, where it is known
     seeds: dict[int, np.ndarray]  # for each view
     shuffles: dict[int, np.ndarray]  # for each key view, the order in which the key encoder meets the batch
+    side: int | None = None  # of the views in the batch's order, while they are smaller than the images
     feeds: dict[int, Feed] = field(default_factory=dict)  # for this rank's share of each view
     key_feeds: dict[int, Feed] = field(default_factory=dict)  # and of each key view, shuffled
     logged: bool = True  # whether anyone will read this step's metrics
@@ -38,8 +39,8 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, source: Source, order: Order, device: torch.device) -> None:
-        self.source, self.order, self.device = source, order, device
+    def __init__(self, source: Source, order: Order, device: torch.device, grow_from: float = 1.0) -> None:
+        self.source, self.order, self.device, self.grow_from = source, order, device, grow_from
         self.seed, self.size = order.seed, order.batch_size
         self._content = source.content
         if self._content is not None:
@@ -60,6 +61,12 @@ class Planner:
     def shuffle(self, step: int, view: int) -> np.ndarray:
         return permutation(self.size, self.seed, Stream.SHUFFLE, step, view)
 
+    def side(self, step: int) -> int | None:
+        third = 3 * step // self.order.steps
+        if self.grow_from == 1 or third not in (0, 1):
+            return None
+        return round(self.source.inputs[0]["size"] * (self.grow_from + (1 - self.grow_from) * third / 2))
+
     def _plan(self, step: int, views: Sequence[int], key_views: Sequence[int]) -> Plan:
         ids, labels, content = self.order.ids(step), self.source.labels, self._content
         return Plan(
@@ -70,6 +77,7 @@ class Planner:
             content[ids][:, [2, 2]] if content is not None and content.shape[1] > 2 else None,
             {view: self.seeds(step, view) for view in sorted({*views, *key_views})},
             {view: self.shuffle(step, view) for view in key_views},
+            self.side(step),
         )
 
     def _draw(self, plans: list[Plan], view: int, places: list[Any]) -> list[Feed]:

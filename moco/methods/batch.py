@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from moco.data.plan import Feed, Plan
@@ -49,6 +50,7 @@ def batch_inputs(plan: Plan, planned: dict[str, Any]) -> dict[str, Any]:
         "feeds": plan.feeds,
         "key_feeds": plan.key_feeds,
         "unshuffle": {view: np.argsort(order) for view, order in plan.shuffles.items()},
+        "side": plan.side,
         "planned": planned,
         "logged": plan.logged,
         "labelled": bool(plan.labels[0] >= 0),
@@ -60,13 +62,16 @@ def assemble(plan: Plan, inputs: dict[str, Any], make: Make) -> Batch:
         fetched = feed["fetched"][feed["pick"]] if "pick" in feed else feed.get("fetched")
         return make(fetched, feed["draws"], view)
 
+    def shrunk(images: Tensor) -> Tensor:
+        return F.interpolate(images, inputs["side"], mode="bilinear") if inputs["side"] else images
+
     return Batch(
         plan,
         inputs["step"],
         inputs["ids"],
         Tags(inputs["content"], inputs["labels"]),
         my_share(len(inputs["ids"])),
-        {view: made(feed, view) for view, feed in inputs["feeds"].items()},
+        {view: shrunk(made(feed, view)) for view, feed in inputs["feeds"].items()},
         {view: made(feed, view) for view, feed in inputs["key_feeds"].items()},
         inputs["unshuffle"],
         inputs["planned"],

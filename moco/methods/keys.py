@@ -1,6 +1,5 @@
 """The key encoder, and its pass over a shuffled batch."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,9 +26,8 @@ class Keys(NamedTuple):
 class KeyEncoder(nn.Module):
     """The momentum copy of a query encoder. At momentum 0 that is the query encoder itself, so none is made."""
 
-    def __init__(self, query_encoder: Encoder, momentum: float, final: float | None = None, steps: int = 1) -> None:
+    def __init__(self, query_encoder: Encoder, momentum: float) -> None:
         super().__init__()
-        self.final, self.steps = final, steps
         self.momentum, self.copy = momentum, query_encoder.momentum_copy() if momentum else None
         self._leader = (query_encoder,)  # in a tuple, to stay out of this module's state
 
@@ -61,12 +59,6 @@ class KeyEncoder(nn.Module):
 
         return finish
 
-    def plan(self, step: int) -> dict[str, np.ndarray]:
-        if self.final is None:
-            return {}
-        momentum = self.final + (self.momentum - self.final) * (1 + math.cos(math.pi * step / self.steps)) / 2
-        return {"pull": np.array(1 - momentum, dtype=np.float32)}
-
-    def follow(self, pull: Tensor | None = None) -> None:
+    def follow(self) -> None:
         if self.copy is not None:
-            self.copy.follow(self._leader[0], 1 - self.momentum if pull is None else pull)
+            self.copy.follow(self._leader[0], 1 - self.momentum)

@@ -1,18 +1,11 @@
 """Momentum contrast: queries against their keys and a queue of earlier keys."""
 
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from moco.data.plan import Plan
 from moco.errors import MocoError
 from moco.methods.batch import Batch
 from moco.methods.contrast import Contrast
 from moco.methods.keys import KeyEncoder
 from moco.methods.method import Loss, Outcome
 from moco.methods.negatives import Negatives, StoreMethod
-from moco.methods.sizes import Sizes
 from moco.models.encoder import Encoder
 
 
@@ -32,24 +25,10 @@ class MoCo(StoreMethod):
         store: Negatives,
         symmetric: bool = False,
         swapped: Negatives | None = None,
-        sizes: Sizes | None = None,
     ) -> None:
         super().__init__(encoder, contrast)
         self.loss, self.key_encoder, self.store, self.swapped = loss, key_encoder, store, swapped
         self.views, self.key_views = ((0, 1), (1, 0)) if symmetric else ((0,), (1,))
-        self.sizes, self.large = sizes, self.views
-        self.views = (*self.large, *range(2, 2 + (sizes.small_crops if sizes else 0)))
-
-    def plan(self, plan: Plan) -> dict[str, Any]:
-        return (
-            super().plan(plan) | self.key_encoder.plan(plan.step) | (self.sizes.plan(plan.step) if self.sizes else {})
-        )
-
-    def encode(self, batch: Batch, view: int) -> Tensor:
-        inputs = batch.views[view]
-        if view < 2 and "side" in batch.planned:
-            inputs = torch.nn.functional.interpolate(inputs, batch.planned["side"], mode="bilinear")
-        return self.encoder(inputs, batch.seeds(view), min(view, 1), track=view < 2)
 
     def forward(self, batch: Batch) -> Outcome:
         key_pass = self.key_encoder(batch, self.store.riders(batch))  # overlaps the next line on a GPU
@@ -57,16 +36,13 @@ class MoCo(StoreMethod):
         keys, shuffled, riders = key_pass()  # each (N, D), of all ranks; no gradient
         staleness = self.store.maintain(batch, queries[0], keys[1], riders)
         loss = self.loss(queries[0], keys[1][batch.mine], self.store.candidates(batch, keys[1]))
-        if len(self.large) == 2:
+        if len(queries) == 2:
             negatives = self.swapped or self.store
             loss = loss + self.loss(queries[1], keys[0][batch.mine], negatives.candidates(batch, keys[0]))
-        for small in queries[len(self.large) :]:
-            loss = loss + self.loss(small, keys[1][batch.mine], self.store.candidates(batch, keys[1]))
-        loss = loss * (len(self.large) / len(queries)) if len(queries) > len(self.large) else loss
         return self.outcome(batch, loss, queries[0], staleness, shuffled)
 
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
         if outcome.stored is None:
             raise MocoError("A subclass of MoCo must pass the `stored` of MoCo's Outcome on: it holds the keys.")
-        self.key_encoder.follow(batch.planned.get("pull"))
+        self.key_encoder.follow()
         self.store.add(batch, outcome.stored)

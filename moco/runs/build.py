@@ -41,7 +41,7 @@ from moco.training.schedule import rates
 from moco.training.step import Learner
 
 log = logging.getLogger("moco")
-_REPAYS_COMPILING = 3e10  # input values still to come on one rank: 196 epochs of CIFAR, or 200,000 views of 224 pixels
+_REPAYS_COMPILING = 5e10  # input values still to come on one rank: 326 epochs of CIFAR, or 330,000 views of 224 pixels
 
 
 def with_precision(config: Config, device: torch.device) -> Config:
@@ -56,6 +56,11 @@ def _tower(config: Config, inputs: list[Spec], side: int, initialise: bool) -> t
             raise MocoError(f"model.freeze_patches needs a ViT, which {model.backbone} is not.")
         backbone.get_submodule("patch_embed").requires_grad_(False)
     width = feature_width(backbone, spec)
+    if (share := config.augment.grow_from) < 1:
+        try:
+            feature_width(backbone, spec | {"size": round(share * spec["size"])})
+        except (MocoError, KeyError) as error:
+            raise MocoError(f"{model.backbone} reads inputs of one size only. Set augment.grow_from=1.") from error
     head: nn.Module = nn.Identity()
     if model.head != "none":
         hidden, norm = [model.hidden] * (model.head_layers - 1) * (model.head == "mlp"), model.head_norm
@@ -158,7 +163,9 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     evaluator = ContinualEvaluator(config, source, device, tasks, order) if tasks else Evaluator(config, source, device)
     encoder = build_encoder(config, source.inputs, device, initialise=not saved)
     encoder.limit(train.micro_batch, train.batch_size // world_size())
-    learner = build_learner(config, Planner(source, order, device), encoder, job, saved["step"] if saved else 0)
+    learner = build_learner(
+        config, Planner(source, order, device, config.augment.grow_from), encoder, job, saved["step"] if saved else 0
+    )
     trainer = Trainer(learner, evaluator, job, train.log_every, train.checkpoint_every)
     if saved:
         trainer.load_state_dict(saved)

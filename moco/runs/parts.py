@@ -23,7 +23,6 @@ from moco.methods.negatives import Negatives
 from moco.methods.refresher import Refresher
 from moco.methods.replay import Replay
 from moco.methods.sides import Sides
-from moco.methods.sizes import Sizes
 from moco.methods.store import Store
 from moco.models.encoder import Encoder
 from moco.system.device import upload
@@ -80,12 +79,7 @@ class Parts:
 
     @cached_property
     def key_encoder(self) -> KeyEncoder:
-        return KeyEncoder(self.encoder, self.momentum, self._config.method.momentum_to, self.steps)
-
-    @cached_property
-    def sizes(self) -> Sizes:
-        augment = self._config.augment
-        return Sizes(self._planner.source.inputs[0].get("size", 0), augment.grow_from, augment.small_crops, self.steps)
+        return KeyEncoder(self.encoder, self.momentum)
 
     @cached_property
     def swapped(self) -> Negatives | None:

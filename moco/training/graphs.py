@@ -11,7 +11,7 @@ import torch
 
 from moco.system.device import alone
 
-_AHEAD = 16  # replays that may be waiting. With thousands, the driver has crashed.
+_AHEAD = 16  # replays that may be waiting, each of which holds pinned memory
 
 
 @contextmanager

@@ -32,9 +32,9 @@ def orthogonalised(stack: Tensor) -> Tensor:
     """Newton-Schulz iterations on matrices (N, rows, columns) that are no taller than wide."""
     first, second, third = _POLYNOMIAL
     stack = stack / stack.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-    for _ in range(_ITERATIONS):
+    for _ in range(_ITERATIONS):  # not by baddbmm, whose large copies would be nodes of their own in a CUDA graph
         gram = stack @ stack.mT
-        stack = torch.baddbmm(stack, torch.baddbmm(gram, gram, gram, beta=second, alpha=third), stack, beta=first)
+        stack = (gram @ gram).mul_(third).add_(gram, alpha=second).bmm(stack).add_(stack, alpha=first)
     return stack
 
 
@@ -56,7 +56,7 @@ def turn_into_updates(gradients: list[Tensor], momenta: list[Tensor], dtype: tor
     for gradient in gradients:
         by_height[len(_wide(gradient))].append(_wide(gradient))
     for height, group in by_height.items():  # columns of zeros change nothing, so a few products serve all layers
-        stack = group[0].new_zeros(len(group), height, max(matrix.shape[1] for matrix in group), dtype=dtype)
+        stack = group[0].new_full((len(group), height, max(matrix.shape[1] for matrix in group)), 0, dtype=dtype)
         foreach("copy_", [padded[:, : matrix.shape[1]] for padded, matrix in zip(stack, group)], group)
         foreach("copy_", group, [padded[:, : m.shape[1]] for padded, m in zip(orthogonalised(stack), group)])
     foreach("mul_", gradients, [max(1, len(gradient) ** 2 / gradient.numel()) ** 0.5 for gradient in gradients])

@@ -1,6 +1,5 @@
 import math
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -15,25 +14,17 @@ def problem(filled):
     return queries.requires_grad_(), keys, Candidates(stored, tags, own, Selection(same_id=True), torch.tensor(filled))
 
 
-@pytest.mark.parametrize("name", ["sce", "ressl"])
-def test_soft_targets_in_tiles_are_the_cross_entropy_of_the_whole_matrix(name, monkeypatch):
+def test_soft_targets_in_tiles_are_the_cross_entropy_of_the_whole_matrix(monkeypatch):
     monkeypatch.setattr(tiles, "_CPU_TILE_ELEMENTS", 5 * 256)
     queries, keys, candidates = problem(650)
     logits, ranked = ((x @ candidates.features.T).masked_fill(~candidates.allowed, -1e9) for x in (queries, keys))
-    target = (ranked / 0.05).softmax(1)
-    if name == "sce":
-        found = soft.sce(queries, keys, candidates, 0.1, 0.05, 0.3)
-        logits, target = (
-            torch.cat([(queries * keys).sum(1, keepdim=True), logits], 1),
-            F.pad(0.3 * target, (1, 0), value=0.7),
-        )
-    else:
-        found = soft.ressl(queries, keys, candidates, 0.1, 0.05)
-    expected = F.cross_entropy(logits / 0.1, target)
+    logits = torch.cat([(queries * keys).sum(1, keepdim=True), logits], 1)
+    expected = F.cross_entropy(logits / 0.1, F.pad(0.3 * (ranked / 0.05).softmax(1), (1, 0), value=0.7))
+    found = soft.sce(queries, keys, candidates, 0.1, 0.05, 0.3)
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, queries)] for loss in (found, expected)))
 
 
 def test_an_empty_queue_gives_no_loss_and_no_gradient():
     queries, keys, candidates = problem(0)
-    loss = soft.sce(queries, keys, candidates, 0.1, 0.05, 0.3) + soft.ressl(queries, keys, candidates, 0.1, 0.05)
+    loss = soft.sce(queries, keys, candidates, 0.1, 0.05, 0.3)
     assert math.isclose(loss.item(), 0, abs_tol=1e-12) and torch.autograd.grad(loss, queries)[0].abs().max() < 1e-12

@@ -15,7 +15,7 @@ METHODS = {
     "supcon_queue": "method.name=supcon",
     "cpl": "method.name=cpl queue.kind=bank queue.sample=12 refresh.policy=transport",
     "conpl": "method.name=conpl queue.kind=bank",
-    "fast": "method.loss=sce train.optimizer=muon augment.strength=1,0 method.momentum_to=1",
+    "fast": "method.loss=sce train.optimizer=muon augment.strength=1,0 augment.grow_from=0.75",
     "pairs": "method.name=pairs",
     "clip": "method.name=clip",
     "pairs_store": "method.name=pairs queue.sides=second method.momentum=0 refresh.policy=transport",

@@ -20,6 +20,7 @@ CAPTURED = {name: case for name, case in CASES.items() if name not in ("hardest"
     "streamed": "data.name=folder data.root=images data.stream=true queue.size=40 refresh.policy=oldest",
     "muon_fp16": "train.precision=fp16 train.optimizer=muon",
     "pieces": "train.micro_batch=8 train.optimizer=lamb train.clip=1 train.backbone_lr=1e-3 train.head_steps=5",
+    "fast": CASES["fast"].replace("0.75", "1"),  # three sizes would leave few replays
     "filling": "queue.size=2000 queue.delay=2 refresh.policy=moments train.optimizer=adamw",
     "filling_transport": "queue.size=2000 queue.init=random refresh.policy=transport train.precision=bf16",
     "fp16": "train.precision=fp16 method.symmetric=true refresh.policy=transport refresh.every=2",

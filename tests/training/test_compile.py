@@ -64,7 +64,7 @@ def test_a_logged_step_traces_with_no_graph_break(name):
 def test_only_a_long_run_on_a_gpu_is_compiled_unasked():
     from tests.helpers import config
 
-    planner = trainer("train.steps=5000000").learner.planner
+    planner = trainer("train.steps=9000000").learner.planner
     assert not _compiles(config(), planner, 0)
     planner.device = torch.device("cuda")
-    assert _compiles(config(), planner, 0) and not _compiles(config(), planner, 4_900_000)
+    assert _compiles(config(), planner, 0) and not _compiles(config(), planner, 8_900_000)

@@ -79,20 +79,15 @@ def resnet(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
 
 
 def gpu(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
-    """One race, so that its contenders compile at the same time."""
-    words, workers, device = _cifar(scratch, extra), min(16, cpu_count()), pace.device
-    photographs = made_up(scratch / "imagenet", 512, (500, 375))
-    imagenet = ["recipe=imagenet_v2", f"data.root={photographs}", *words[2:]]
+    """The recipe is too short to be compiled."""
+    words, workers, device = [*_cifar(scratch, extra), "train.compile=false"], min(16, cpu_count()), pace.device
     variants = {
         "cifar10": words,
-        "uncompiled": [*words, "train.compile=false"],
-        "uncompiled and not captured": [*words, "train.compile=false", "train.graph=false"],
+        "not captured": [*words, "train.graph=false"],
         f"K={QUEUES[-1]:,}": [*words, f"queue.size={QUEUES[-1]}"],
         "transport": [*words, "method.momentum=0", "refresh.policy=transport"],
     }
-    contenders = {
-        name: partial(ours.training, own, device) for name, own in (variants | {"imagenet": imagenet}).items()
-    }
+    contenders = {name: partial(ours.training, own, device) for name, own in variants.items()}
     contenders["theirs"] = partial(baselines.training, words, workers, device)
     laps = race(contenders, pace, lead_in=2 * workers + 1 if device.type == "cuda" else 0)
     whole = laps["cifar10"]
@@ -100,10 +95,16 @@ def gpu(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     yield f"Its speed over {baselines.NAME} with {workers} workers", whole.over(laps["theirs"])
     for name in list(variants)[1:]:
         yield f"Step time over that of cifar10: {name}", whole.over(laps[name])
-    yield (
-        "imagenet_v2, from 500×375 JPEGs that are decoded once",
-        f"{laps['imagenet'].rate:,.0f} images/s, {laps['imagenet'].memory:,.0f} MB",
-    )
+
+
+def imagenet(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    """One after the other, since each takes 35 GB of a GPU."""
+    if not any(word.startswith("data.root=") for word in extra):
+        extra = [*extra, f"data.root={made_up(scratch / 'imagenet', 1024, (500, 375))}"]
+    for name, cache in (("from JPEG files", "none"), ("decoded once", "auto")):
+        words = ["recipe=imagenet_v2", f"data.cache={cache}", *extra]
+        lap = race({name: partial(ours.training, words, pace.device)}, pace, lead_in=3)[name]
+        yield f"imagenet_v2, {name}", f"{lap.rate:,.0f} images/s, {lap.memory:,.0f} MB"
 
 
 def _extra_memory(count: int, device: torch.device) -> float:
@@ -186,5 +187,6 @@ def evaluation(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
 
 
 CASES = {
-    case.__name__: case for case in (counts, step, refresh, resnet, loss, stream, opening, startup, evaluation, gpu)
+    case.__name__: case
+    for case in (counts, step, refresh, resnet, loss, stream, opening, startup, evaluation, gpu, imagenet)
 }

@@ -150,13 +150,9 @@ class Augmenter:
 
     def draw(self, seeds: np.ndarray, view: int, shape: Sequence[int] | None = None) -> np.ndarray:
         """A row of parameters for each seed. With the images' (height, width), it ends in a crop's."""
-        columns = [values for _, values in self._steps(seeds, int(view == 1))]
+        columns = [values for _, values in self._steps(seeds, view)]
         anywhere = self.spec.get("crops") == "anywhere"
         boxes = draw_boxes(seeds, shape[0], shape[1], self.augment, anywhere) if shape else np.empty((len(seeds), 0))
-        if view > 1 and shape:
-            spare = np.floor(0.35 * boxes[:, 2:4])
-            boxes[:, :2] += np.floor(uniform(hashed(seeds, 4), 2) * (spare + 1))
-            boxes[:, 2:4] -= spare
         return np.column_stack([*columns, boxes]).astype(np.float32)
 
     def steps(self, table: Tensor, view: int) -> list[tuple[Any, Tensor]]:
@@ -164,12 +160,11 @@ class Augmenter:
         return list(zip(self._operations[view], table.split(self._widths[view], 1))) if self._widths[view] else []
 
     def _transform(self, images: Tensor, table: Tensor, view: int) -> Tensor:
-        size, view = self.size // (2 if view > 1 else 1), int(view == 1)
         widths = self._widths[view]
         *parameters, boxes = table[..., None, None].split([*widths, table.shape[1] - sum(widths)], 1)
         views = images / 255
         if boxes.shape[1]:
-            views = ops.resized_crop(views, boxes, size)
+            views = ops.resized_crop(views, boxes, self.size)
         for operation, values in zip(self._operations[view], parameters):
             views = operation(views, values)
         return self.normalise(views)
@@ -178,7 +173,7 @@ class Augmenter:
         return views.mul_(self._scale).add_(self._offset)
 
     def apply(self, images: Tensor, table: Tensor, view: int) -> Tensor:
-        shape = (self.channels, *[self.size // (2 if view > 1 else 1)] * 2)
+        shape = (self.channels, self.size, self.size)
         views = torch.empty(len(images), *shape, device=self.device, memory_format=torch.channels_last)
         if on_gpu_path(self.device):
             return views.copy_(self._transform(images, table, view))
