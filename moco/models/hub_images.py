@@ -4,6 +4,7 @@ import inspect
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from moco.errors import MocoError
@@ -21,12 +22,16 @@ def hub_preprocessing(name: str) -> dict[str, Any]:
         normalised = stated.get("do_normalize", True)
         return {
             "size": _side(crop or size or 224),
-            "mean": stated.get("image_mean") if normalised else [0.0] * 3,
-            "std": stated.get("image_std") if normalised else [1.0] * 3,
+            "mean": _numbers(stated.get("image_mean")) if normalised else [0.0] * 3,
+            "std": _numbers(stated.get("image_std")) if normalised else [1.0] * 3,
             "interpolation": _RESAMPLING.get(stated.get("resample", 2), "bicubic"),
             "centre_crop": min(1.0, share or 1.0),
             "squash": "height" in size if isinstance(size, dict) else not share,
         }
+
+
+def _numbers(values: Any) -> list[float] | None:
+    return None if values is None else np.asarray_chkfinite(values, float).reshape(-1).tolist()
 
 
 def _side(size: int | dict[str, int]) -> int:
@@ -38,17 +43,22 @@ def _inputs(options: dict[str, bool], model: Any, given: tuple[Tensor], named: d
 
 
 def _features(model: nn.Module, given: Any, output: Any) -> Tensor:
-    pooled = getattr(output, "pooler_output", None)
-    return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+    if (pooled := getattr(output, "pooler_output", None)) is not None:
+        return pooled.flatten(1)
+    states = output.last_hidden_state  # maps (N, F, H, W) or tokens (N, L, F)
+    if states.ndim == 4:
+        return states.mean((2, 3))
+    return states[:, 0] if hasattr(getattr(model, "embeddings", None), "cls_token") else states.mean(1)
 
 
 def hub_model(name: str, channels: int, pretrained: bool) -> nn.Module:
-    """The stock model, with hooks that make it map images to features: its pooled output, or else its class token."""
+    """The stock model, hooked to map images to features: its pooled output, or else its class token or its mean."""
     settings = from_pretrained("AutoConfig", name, "image")
     import transformers
 
     own = getattr(settings, "vision_config", settings)  # of CLIP and its kin, the image tower
-    if not hasattr(own, "num_channels") or type(own) not in transformers.MODEL_MAPPING:
+    decodes = getattr(own, "is_encoder_decoder", False)
+    if decodes or not hasattr(own, "num_channels") or type(own) not in transformers.MODEL_MAPPING:
         raise MocoError(f"model.backbone={name} is a {settings.model_type} model, which is no image backbone.")
     if channels not in (1, own.num_channels):
         raise MocoError(f"model.backbone={name} reads {own.num_channels} bands, not {channels}. timm's read any.")

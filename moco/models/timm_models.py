@@ -27,25 +27,22 @@ def plain_name(name: str) -> str:
 
 def timm_name(name: str) -> str | None:
     """What timm calls the model of this plain name. None: it is in the format of transformers."""
-    folder = Path(name, "config.json").is_file()
-    if name.startswith(_SOURCES) or not ("/" in name or folder) or _is_stock(name):
-        return name
-    if (about := model_json(name, "config.json")) is None:
-        raise MocoError(f"model.backbone={name} is neither a folder with a config.json nor a model on the hub.")
-    return _SOURCES[folder] + name if "architecture" in about else None
-
-
-def _is_stock(name: str) -> bool:
     import timm
 
-    return "/" not in name and timm.is_model(name)
+    folder = Path(name, "config.json").is_file()
+    if name.startswith(_SOURCES) or ("/" not in name and (timm.is_model(name) or not folder)):
+        return name
+    if (about := model_json(name, "config.json")) is None:
+        hint = suggestion(name, [f"timm/{known}" for known in timm.list_pretrained() if name.startswith("timm/")])
+        raise MocoError(f"model.backbone={name} is neither a folder with a config.json nor a model on the hub.{hint}")
+    return _SOURCES[folder] + name if "architecture" in about else None
 
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
     import timm
 
-    if not name.startswith(_SOURCES) and not _is_stock(name):
+    if not name.startswith(_SOURCES) and not timm.is_model(name):
         known = ["convnet16", *VITS, *timm.list_models()]
         raise MocoError(f"model.backbone={name} is neither convnet16 nor a timm model.{suggestion(name, known)}")
     try:

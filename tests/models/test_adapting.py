@@ -22,8 +22,10 @@ from moco.models.backbones import create_backbone, published_preprocessing
 from moco.models.encoder import Encoder, Tower
 from moco.models.timm_models import plain_name
 from moco.runs.start import start_backbone
-from tests.helpers import assert_identical, config, image_folder, refused, run, take_steps, trainer, words
+from tests.helpers import assert_identical, config, image_folder, refused, run, take_steps, trainer, untimed, words
 from tests.models.test_image_weights import SPEC, publish
+from tests.recording import take_gpu_path
+from tests.training.test_capture import LONG, steps_of
 
 PROCESSOR = {"image_mean": [0.1, 0.2, 0.6], "image_std": [0.5, 0.4, 0.3], "resample": 3}
 SHAPE = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 48, "patch_size": 8}
@@ -62,6 +64,15 @@ def test_the_head_trains_alone_at_first_and_frozen_statistics_never_move(resnet)
     assert not tower.backbone.bn1.weight.equal(stock.bn1.weight)
     for encoder in (method.encoder, method.key_encoder.encoder):
         assert_identical(dict(encoder.tower(0).backbone.named_buffers()), dict(stock.named_buffers()))
+
+
+def test_an_adapting_step_is_replayed_as_a_graph_while_the_rates_change(monkeypatch):
+    take_gpu_path(monkeypatch.setattr)
+    run("train.steps=1 out=start")
+    adapting = "model.weights=start model.freeze_statistics=true train.optimizer=lamb train.clip=1 train.head_steps=20"
+    eager, replayed = (trainer(LONG, adapting, "train.precision=fp16", f"train.graph={on}") for on in (False, True))
+    assert steps_of(eager, range(26)) == steps_of(replayed, range(26)) and replayed.learner.capture.replays > 8
+    assert_identical(*(untimed(built.learner.state_dict()) for built in (eager, replayed)))
 
 
 def test_folder_with_published_weights_is_adapt_under_the_users_own_settings():
@@ -130,11 +141,18 @@ def test_a_classifiers_vit_gives_its_class_token_at_any_size_and_a_resnet_its_po
     assert published_preprocessing("hub").items() >= {"squash": False, "centre_crop": 0.875}.items()
 
 
+def test_a_model_with_neither_pooler_nor_class_token_gives_its_mean():
+    stock, images = save(transformers.IJepaModel(transformers.IJepaConfig(**SHAPE))), torch.randn(2, 3, 48, 48)
+    expected = stock(images).last_hidden_state.mean(1)
+    torch.testing.assert_close(create_backbone("hub", SPEC, pretrained=True)(images), expected)
+
+
 def test_what_is_no_fitting_image_model_is_refused_in_a_line(capsys):
     def message(text=""):
         return refused(capsys, "train", *words("model.backbone=./hub model.pretrained=true", text))
 
     assert "neither a folder" in message("model.backbone=nobody/nothing")
+    assert "Did you mean timm/resnet18.a1_in1k?" in message("model.backbone=timm/resnet18.a1_in1")
     save(transformers.Dinov2Model(transformers.Dinov2Config(**SHAPE)), **CROPPED)
     assert "Set data.size=24" in message("data.size=20")
     with pytest.raises(MocoError, match="reads 3 bands, not 5"):
