@@ -73,8 +73,8 @@ for _name, _loss in (("moco", "info_nce"), ("supcon", "supcon"), ("cpl", "cpl"),
     _ship("method", _name, "methods.moco:MoCo", loss=_loss, stores=True, forms=True)
 _ship("method", "simclr", "methods.two_views:SimCLR", one_tower=True)
 _ship("method", "moco_v3", "methods.moco_v3:MoCoV3", one_tower=True, predictor=True, probe="moco_v3")
-_ship("method", "pairs", "methods.pairs:Pairs", given=True)
-_ship("method", "clip", "methods.clip:Clip")
+_ship("method", "pairs", "methods.pairs:Pairs", given=True, sides=True)
+_ship("method", "clip", "methods.clip:Clip", sides=True, both_ways=True)
 _ship(
     "method",
     "descriptions",
@@ -92,7 +92,9 @@ _ship("policy", "full", "memory.policies:Full")
 _ship("policy", "moments", "memory.policies:Moments")
 _ship("policy", "transport", "memory.policies:Transport", budget=64)
 
-for _name in ("knn", "linear", "prototype", "retrieval", "clustering", "geometry"):
-    _ship("metric", _name, f"evaluation.metrics:{_name}")
+for _name in ("knn", "linear", "prototype"):
+    _ship("metric", _name, f"evaluation.metrics:{_name}", score=_name)
+for _name, _score in (("retrieval", "map_at_r"), ("clustering", "nmi"), ("geometry", None), ("few_labels", None)):
+    _ship("metric", _name, f"evaluation.metrics:{_name}", score=_score)
 for _name, _task in (("spearman", "similarity"), ("recall_at_10", "retrieval"), ("zero_shot", "prompts")):
-    _ship("metric", _name, f"evaluation.metrics:{_name}", tasks=[_task])
+    _ship("metric", _name, f"evaluation.metrics:{_name}", tasks=[_task], score=_name)
