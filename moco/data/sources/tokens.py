@@ -34,7 +34,7 @@ def _around_entities(tokens: np.ndarray, offsets: np.ndarray, spans: Sequence[Sp
     return tokens[np.sort(np.argsort(distance, kind="stable")[:limit])]
 
 
-def _tokenizer(model: str) -> tuple[Any, int]:
+def load_tokenizer(model: str) -> tuple[Any, int]:
     """With the most tokens that the model can read."""
     tokenizer, settings = from_pretrained("AutoTokenizer", model), from_pretrained("AutoConfig", model)
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:  # what transformers makes up in want of a vocabulary
@@ -54,7 +54,7 @@ class Tokens:
         device: torch.device,
         spans: Sequence[Sequence[Span]] | None = None,
     ) -> None:
-        tokenizer, most = _tokenizer(model)
+        tokenizer, most = load_tokenizer(model)
         limit, cut = min(limit, most), 0
         table = np.zeros((len(texts), limit, 2), dtype=np.int32)
         table[..., 0] = tokenizer.pad_token_id or 0
