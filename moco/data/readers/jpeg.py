@@ -42,7 +42,12 @@ def suits_a_gpu(file: bytearray, longest_short_side: float) -> bool:
     """Baseline, in colour, upright, and not so large that the host would decode it at a smaller scale."""
     image = Image.open(io.BytesIO(file), formats=["JPEG"])
     usual = image.format == "JPEG" and image.mode == "RGB" and not image.info.get("progressive")
-    return usual and image.info.get("adobe_transform", 1) == 1 and min(image.size) <= longest_short_side and orientation(image) == 1
+    return (
+        usual
+        and image.info.get("adobe_transform", 1) == 1
+        and min(image.size) <= longest_short_side
+        and orientation(image) == 1
+    )
 
 
 def decoder_trial(device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
