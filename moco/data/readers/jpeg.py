@@ -19,7 +19,7 @@ def _decoder() -> Callable[..., Any]:
     try:
         from torchcodec.decoders import decode_jpeg
     except (ImportError, OSError, RuntimeError):  # it needs torch 2.11, and torchvision has its own until then
-        from torchvision.io import decode_jpeg
+        from torchvision.io import decode_jpeg  # type: ignore[no-redef]
     return decode_jpeg
 
 
