@@ -7,7 +7,7 @@ import torch
 from tests.helpers import CPU
 from tests.losses.test_infonce import textbook
 from tools import check_gpu
-from tools.benchmarks import baselines, ours
+from tools.benchmarks import accuracy, baselines, ours
 from tools.benchmarks.race import Lap
 
 
@@ -39,3 +39,14 @@ def test_the_gpu_check_cuts_off_a_part_and_keeps_its_output():
     status, output = check_gpu.part(["-c", script], time.monotonic() + check_gpu._GRACE + 2)
     assert status.startswith("cut off") and output == "begun\n"
     assert check_gpu.part(["-c", "1 / 0"], time.monotonic() + 60)[0].startswith("FAILED")
+
+
+def test_both_sides_are_scored_along_the_race_to_an_accuracy(monkeypatch):
+    monkeypatch.setattr(baselines, "HAS_LIGHTLY", False)
+    words = ["train.epochs=6", "eval.during=1", "out=run", "train.precision=fp32"]
+    curves = {"ours": accuracy.ours(words, CPU), "theirs": accuracy.theirs(words, 0, CPU)}
+    for curve in curves.values():
+        seconds, scores = zip(*curve)
+        assert len(curve) == 3 and sorted(seconds) == list(seconds) and len(set(scores)) > 1 and min(scores) > 70
+        assert accuracy.time_to(curve, scores[0]) == seconds[0] and accuracy.time_to(curve, 101) is None
+    assert b"<svg" in accuracy.draw(curves, 90)

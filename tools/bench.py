@@ -13,12 +13,13 @@ from joblib import cpu_count
 from moco.errors import MocoError
 from moco.system.device import choose_device, device_name
 from tools.benchmarks import baselines
+from tools.benchmarks.accuracy import accuracy
 from tools.benchmarks.cases import CASES
 from tools.benchmarks.commands.table import commands
 from tools.benchmarks.race import Pace
 
 DEFAULT_CASES = {"cpu": [name for name in CASES if name not in ("gpu", "imagenet", "opening")], "cuda": ["gpu", "loss"]}
-CASES["commands"] = commands  # only by name: it has other alternatives than lightly
+CASES |= {"commands": commands, "accuracy": accuracy}  # only by name: they take minutes
 
 
 def main() -> None:
@@ -27,7 +28,10 @@ def main() -> None:
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0, help="length of a round")
-    parser.add_argument("--root", help="data.root of Fashion-MNIST, for step and refresh; JPEGs, for stream")
+    parser.add_argument(
+        "--root",
+        help="data.root of Fashion-MNIST, for step and refresh; JPEGs, for stream and imagenet; CIFAR-10, for accuracy",
+    )
     parser.add_argument("--batch", type=int, help="another batch size, for a machine with little memory")
     options = parser.parse_args()
     if set(options.cases) - set(CASES) or options.rounds < 1:

@@ -69,15 +69,9 @@ def test_the_head_trains_alone_at_first_and_frozen_statistics_never_move(resnet)
 def test_an_adapting_step_is_replayed_as_a_graph_while_the_rates_change(monkeypatch):
     take_gpu_path(monkeypatch.setattr)
     run("train.steps=1 out=start")
-<<<<<<< HEAD
     adapting = "model.weights=start model.freeze_statistics=true train.optimizer=lamb train.clip=1 train.head_steps=20"
     eager, replayed = (trainer(LONG, adapting, "train.precision=fp16", f"train.graph={on}") for on in (False, True))
     assert steps_of(eager, range(26)) == steps_of(replayed, range(26)) and replayed.learner.capture.replays > 8
-=======
-    adapting = "model.weights=start model.freeze_statistics=true train.optimizer=lamb train.clip=1 train.head_steps=8"
-    eager, replayed = (trainer(LONG, adapting, "train.precision=fp16", f"train.graph={on}") for on in (False, True))
-    assert steps_of(eager, range(16)) == steps_of(replayed, range(16)) and replayed.learner.capture.replays > 8
->>>>>>> f6e48a630d40e1c67bd61f9a77112be93b52ce49
     assert_identical(*(untimed(built.learner.state_dict()) for built in (eager, replayed)))
 
 

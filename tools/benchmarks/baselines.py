@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
+from moco.config.schema import Config
 from moco.models.backbones import create_backbone
 from moco.models.encoder import mlp
 from moco.runs.opening import build_source
@@ -27,25 +29,25 @@ NAME = "lightly" if HAS_LIGHTLY else "a textbook loop"
 
 
 class TextbookLoss(nn.Module):
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, temperature: float = 0.2) -> None:
         super().__init__()
         self.queue = nn.Buffer(F.normalize(torch.randn(count, 128)))
-        self.start = 0
+        self.start, self.temperature = 0, temperature
 
     def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
         queries, keys = F.normalize(queries), F.normalize(keys)
-        logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ self.queue.clone().T], 1) / 0.2
+        logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ self.queue.clone().T], 1)
         self.queue[self.start :][: len(keys)] = keys
         self.start = (self.start + len(keys)) % len(self.queue)
-        return F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
+        return F.cross_entropy(logits / self.temperature, logits.new_zeros(len(logits), dtype=torch.long))
 
 
-def _criterion(count: int, textbook: bool = False) -> nn.Module:
+def _criterion(count: int, textbook: bool = False, temperature: float = 0.2) -> nn.Module:
     if textbook or not HAS_LIGHTLY:
-        return TextbookLoss(count)
+        return TextbookLoss(count, temperature)
     from lightly.loss import NTXentLoss
 
-    return NTXentLoss(temperature=0.2, memory_bank_size=(count, 128))
+    return NTXentLoss(temperature=temperature, memory_bank_size=(count, 128))
 
 
 def _follow(query: nn.Module, key: nn.Module, m: float) -> None:
@@ -65,11 +67,11 @@ class TwoViews(Dataset[list[Tensor]]):
         return [self.transform(image), self.transform(image)]
 
 
-def training(words: list[str], workers: int, device: torch.device) -> Work:
-    """The encoder, views and batch of `fashion` or `cifar10`."""
-    config = settings(words, device)
-    source: Any = build_source(config, torch.device("cpu"))
-    spec, augment = source.inputs[0], config.augment
+def example(
+    config: Config, source: Any, workers: int, device: torch.device
+) -> tuple[Callable[[float], None], nn.Module]:
+    """A step at a given rate, with a recipe's encoder, views and settings; and the backbone that it trains."""
+    spec, augment, method = source.inputs[0], config.augment, config.method
     batch, jitter = (
         config.train.batch_size,
         transforms.ColorJitter(augment.brightness, augment.contrast, augment.saturation, augment.hue),
@@ -103,17 +105,27 @@ def training(words: list[str], workers: int, device: torch.device) -> Work:
     else:
         query = nn.Sequential(backbone, nn.Linear(backbone.num_features, 128))
     query.to(device, memory_format=torch.contiguous_format)
-    key, criterion = copy.deepcopy(query).requires_grad_(False), _criterion(config.queue.size).to(device)
-    optimizer = torch.optim.SGD(query.parameters(), 0.06, momentum=0.9, weight_decay=5e-4)
+    key, criterion = (
+        copy.deepcopy(query).requires_grad_(False),
+        _criterion(config.queue.size, False, method.temperature).to(device),
+    )
+    optimizer = torch.optim.SGD(query.parameters(), momentum=0.9, weight_decay=config.train.weight_decay)
 
-    def step() -> None:
+    def step(rate: float) -> None:
         first, second = next(batches)
-        follow(query, key, m=0.99)
+        optimizer.param_groups[0]["lr"] = rate
+        follow(query, key, m=method.momentum)
         criterion(query(first.to(device)), key(second.to(device)).detach()).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return step, batch
+    return step, query[:-1]
+
+
+def training(words: list[str], workers: int, device: torch.device) -> Work:
+    config = settings(words, device)
+    step, _ = example(config, build_source(config, torch.device("cpu")), workers, device)
+    return partial(step, config.train.lr), config.train.batch_size
 
 
 def encoder_passes(words: list[str], device: torch.device) -> Work:

@@ -81,7 +81,7 @@ class Chart:
         return file.getvalue()
 
 
-def _pen(index: int, **changes: Any) -> dict[str, Any]:
+def pen_for(index: int, **changes: Any) -> dict[str, Any]:
     return {
         "color": _COLOURS[index % len(_COLOURS)],
         "linestyle": _DASHES[index % len(_DASHES)],
@@ -127,7 +127,7 @@ def _level(chart: Chart, arm: Arm, measure: str, index: int) -> None:
     """A baseline, across the whole plot."""
     if seeds := arm.by_seed(measure):
         level, _ = _estimate(chart, arm.name, {}, seeds)
-        chart.axes.axhline(level, label=_legend(arm.name), **_pen(index, marker="", linestyle=":"))
+        chart.axes.axhline(level, label=_legend(arm.name), **pen_for(index, marker="", linestyle=":"))
 
 
 def _against_number(arms: list[Arm], key: str, measure: str, label: str) -> Chart:
@@ -143,9 +143,9 @@ def _against_number(arms: list[Arm], key: str, measure: str, label: str) -> Char
         x = [value * (1 + shift) if logarithmic else places.index(value) + shift for value, _ in points]
         found = [_estimate(chart, name, {key: value}, seeds) for value, seeds in points]
         means, margins = [mean for mean, _ in found], [margin for _, margin in found]
-        axes.errorbar(x, means, margins, capsize=2, label=_legend(name), **_pen(index))
+        axes.errorbar(x, means, margins, capsize=2, label=_legend(name), **pen_for(index))
         for place, (_, seeds) in zip(x, points):
-            axes.plot([place] * len(seeds), list(seeds.values()), color=_pen(index)["color"], **_SINGLE_RUNS)
+            axes.plot([place] * len(seeds), list(seeds.values()), color=pen_for(index)["color"], **_SINGLE_RUNS)
     for index, arm in enumerate((arm for arm in arms if arm.is_baseline), len(series)):
         _level(chart, arm, measure, index)
     if logarithmic:
@@ -163,7 +163,7 @@ def _against_names(arms: list[Arm], measure: str, label: str) -> Chart:
     chart = Chart(_axes(0.7 + len(names) * (0.1 + 0.11 * max(name.count("\n") + 1 for name in names))))
     for row, arm in enumerate(shown):
         if seeds := arm.by_seed(measure):
-            (mean, margin), pen = _estimate(chart, arm.name, {}, seeds), _pen(arm.place)
+            (mean, margin), pen = _estimate(chart, arm.name, {}, seeds), pen_for(arm.place)
             chart.axes.errorbar(mean, row, xerr=margin, fmt=pen["marker"], capsize=2, color=pen["color"])
             chart.axes.plot(list(seeds.values()), [row] * len(seeds), color=pen["color"], **_SINGLE_RUNS)
     chart.axes.set_yticks(range(len(names)), names, fontsize=6.5)
@@ -207,8 +207,8 @@ def curves(arms: list[Arm], measure: str, label: str, reference: str | None = No
     for arm in arms:
         if arm.is_baseline:
             _level(chart, arm, measure, arm.place)
-        elif _band(chart, arm, arm.name, "step", by_step(measure), _pen(arm.place)) and reference:
-            dotted = _pen(arm.place, linestyle=":", linewidth=0.8, marker="", label=None)
+        elif _band(chart, arm, arm.name, "step", by_step(measure), pen_for(arm.place)) and reference:
+            dotted = pen_for(arm.place, linestyle=":", linewidth=0.8, marker="", label=None)
             _band(chart, arm, f"{arm.name}, {reference}", "step", by_step(reference), dotted)
     _include_zero(chart.axes, measure)
     chart.axes.set(xlabel="Step", ylabel=label)
@@ -221,7 +221,7 @@ def by_age(arms: list[Arm], prefix: str, label: str) -> Chart | None:
         return [(max(1, int(name.removeprefix(prefix))), y) for name, y in row.items() if name.startswith(prefix)]
 
     chart = Chart()
-    ages = [age for arm in arms for age in _band(chart, arm, arm.name, "age", points, _pen(arm.place))]
+    ages = [age for arm in arms for age in _band(chart, arm, arm.name, "age", points, pen_for(arm.place))]
     if not ages:
         return None
     _log_ticks(chart.axes, ages)
@@ -237,6 +237,6 @@ def scatter(points: list[list[Any]], classes: list[str]) -> Chart:
     for index, label in enumerate(labels):
         x, y, _ = zip(*(point for point in points if point[2] == label))
         name = f" {textwrap.shorten(classes[label], 24)}" if len(labels) <= _NAMED_CLASSES else None
-        chart.axes.plot(x, y, markersize=2, markeredgewidth=0, label=name, **_pen(index, linestyle=""))
+        chart.axes.plot(x, y, markersize=2, markeredgewidth=0, label=name, **pen_for(index, linestyle=""))
     chart.axes.set_axis_off()
     return chart.finished()
