@@ -178,7 +178,7 @@ class Augment(Section):
 
 class Model(Section):
     backbone: str = "convnet16"
-    """Images: `convnet16`, `moco_v3_vit_*` or a timm name. Text: a Hugging Face name. `convnet1d`. `embedding`."""
+    """Images: `convnet16`, `moco_v3_vit_*`, a timm or a Hugging Face name. Text: the last. `convnet1d`. `embedding`."""
     text_backbone: str = "distilbert/distilbert-base-uncased"
     """The text tower beside an image backbone. Always starts from its published weights."""
     pretrained: bool = False
@@ -189,6 +189,8 @@ class Model(Section):
     """Give a ResNet a 3×3 stride-1 first convolution and no max-pool."""
     freeze_patches: bool = False
     """Do not train a ViT's patch embedding (MoCo v3)."""
+    freeze_statistics: bool = False
+    """The backbone's BatchNorm keeps the starting weights' statistics, and normalises by them in training too."""
     zero_gains: bool = True
     """From scratch, start the last BatchNorm gain of each residual block at 0, as timm does. `false`: at 1."""
     pooling: Literal["auto", "mean", "cls"] = "auto"
@@ -243,6 +245,8 @@ class Method(Section):
 class Queue(Section):
     kind: Literal["fifo", "bank"] = "fifo"
     """`fifo`: the newest keys. `bank`: one row a training sample, written by the query encoder."""
+    sides: Literal["first", "second", "both"] | None = None
+    """Which side of a pair `pairs` and `clip` store. Unset: neither, or `second` with `negatives.fresh`."""
     size: Annotated[int, Field(ge=1, le=2**26)] = 256
     """K, the number of stored keys (`fifo`)."""
     init: Literal["empty", "random"] = "empty"
@@ -262,6 +266,8 @@ class Negatives(Section):
     """Negatives for each query, after filtering."""
     skip: Whole = 0
     """Mining passes over this many of the hardest."""
+    fresh: bool = False
+    """With `mined`: the store only finds the hardest. They are encoded now, with gradient, and join the batch."""
     mask_same_label: bool = False
     """Leave out negatives of the query's class. The run then counts as using labels."""
     max_similarity: float | None = None
@@ -306,8 +312,8 @@ class Train(Section):
     """The global batch, whatever the number of processes."""
     micro_batch: Count | None = None
     """Most samples in a backbone at once, in each process. The loss and gradient stay those of the whole batch."""
-    optimizer: Literal["sgd", "adamw", "lars", "muon"] = "sgd"
-    """SGD, LARS and Muon use momentum 0.9. `muon` is for convolutions and linear layers, with SGD for the rest."""
+    optimizer: Literal["sgd", "adamw", "lamb", "lars", "muon"] = "sgd"
+    """SGD, LARS and Muon use momentum 0.9. `muon` leaves all but matrices to SGD. `lamb` has relative rates."""
     lr: Amount = 0.06
     """Peak learning rate, never scaled by batch or process count."""
     backbone_lr: Amount | None = None
@@ -342,6 +348,10 @@ class Train(Section):
     """Steps between metric rows."""
     checkpoint_every: Count = 500
     """Steps between checkpoints."""
+    keep: list[Literal["best", "evaluations"]] = []
+    """Further checkpoints: `best.pt`, by the first metric on validation data, and `step-N.pt` at each evaluation."""
+    extend: str | None = None
+    """A finished run or a kept checkpoint to go on from, in a new folder. `epochs` and `steps` count from its start."""
 
 
 class Eval(Section):
@@ -452,8 +462,16 @@ class Config(Section):
         return next((part for part in (self.method_part, self.loss_part) if part and getattr(part.traits, trait)), None)
 
     @property
+    def stored_sides(self) -> tuple[int, ...]:
+        """Of a method that has sides."""
+        if not self.method_part.traits.sides or self.negatives.strategy == "batch":
+            return ()
+        unset = (1,) if self.negatives.fresh else ()
+        return {"first": (0,), "second": (1,), "both": (0, 1), None: unset}[self.queue.sides]
+
+    @property
     def stores_features(self) -> bool:
-        return self.method_part.traits.stores and self.negatives.strategy != "batch"
+        return bool(self.stored_sides) or (self.method_part.traits.stores and self.negatives.strategy != "batch")
 
     @property
     def uses_bank(self) -> bool:

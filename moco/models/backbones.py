@@ -12,6 +12,7 @@ from moco.config.registry import Part, find, parts
 from moco.data.source import Spec
 from moco.errors import MocoError
 from moco.models.hub_images import hub_model, hub_preprocessing
+from moco.models.rows import RowConv
 from moco.models.timm_models import plain_name, published_settings, timm_model, timm_name
 from moco.system.seeding import repeated, seeded
 
@@ -35,7 +36,7 @@ def convnet16(channels: int) -> nn.Module:
 
 
 def convnet1d(channels: int) -> nn.Module:
-    return convnet(channels, nn.Conv1d, nn.BatchNorm1d, 7)
+    return convnet(channels, RowConv, nn.BatchNorm2d, 7)
 
 
 def embedding(spec: Spec) -> nn.Module:

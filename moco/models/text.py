@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from moco.data.source import HEAD, PADDING, TAIL
-from moco.errors import MocoError
+from moco.models.packing import first_position, packed_states
 from moco.models.pooling import POOLINGS, Dense, mean
-from moco.system.pretrained import from_pretrained, loading
+from moco.system.pretrained import from_pretrained, whole_model
+
+_WORTH_PACKING = 0.85  # the share of a padded batch that is text
 
 
 def _transformer(name: str, pretrained: bool) -> Any:
@@ -19,20 +22,7 @@ def _transformer(name: str, pretrained: bool) -> Any:
     # Of T5 and its kin, the encoder alone.
     encodes = type(settings) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
     loader = "AutoModelForTextEncoding" if encodes else "AutoModel"
-    if not pretrained:
-        with loading(name):
-            return getattr(transformers, loader).from_config(settings, trust_remote_code=False, dtype=torch.float32)
-    model, found = from_pretrained(
-        loader, name, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
-    )
-    unloaded = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
-    if unloaded := sorted(key for key in unloaded if not key.startswith("pooler.")):
-        others = sorted(found["unexpected_keys"])
-        raise MocoError(
-            f"The text model {name} has no fitting weights for {len(unloaded)} tensors ({', '.join(unloaded[:4])}), "
-            "which would start at random." + f" It has {len(others)} others ({', '.join(others[:4])})." * bool(others)
-        )
-    return model
+    return whole_model(loader, name, settings, pretrained)
 
 
 def _drop_rate(model: nn.Module) -> float:
@@ -58,13 +48,19 @@ class TextBackbone(nn.Module):
         if dense:  # inside the model, so that exports and warm starts carry them
             self.model.after_pooling = nn.Sequential(*(Dense(**layer) for layer in dense))
         self.pooling, self.drop_rate = list(pooling), _drop_rate(self.model)
+        self._first_position = first_position(self.model)
+
+    def _states(self, tokens: Tensor, present: Tensor, lengths: np.ndarray) -> Tensor:
+        """Evaluation sorts its texts by length, and has nothing to gain from packing."""
+        if self.training and self._first_position is not None and lengths.sum() < _WORTH_PACKING * tokens.numel():
+            return packed_states(self.model, tokens, lengths, self._first_position)
+        return self.model(input_ids=tokens, attention_mask=present.long()).last_hidden_state
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.is_cpu:  # on a GPU, finding the longest text would make the host wait
-            inputs = inputs[:, : int((inputs[..., 1] != PADDING).sum(1).max())]
-        tokens, roles = inputs.unbind(-1)
+        lengths = (inputs[..., 1] != PADDING).sum(1).cpu().numpy()  # transformers would read the mask back anyway
+        tokens, roles = inputs[:, : lengths.max()].unbind(-1)
         present = roles != PADDING
-        states = self.model(input_ids=tokens, attention_mask=present.long()).last_hidden_state.float()
+        states = self._states(tokens, present, lengths).float()
         if self.pooling == ["entities"]:  # a text without the entity, such as a description, gives all its tokens
             masks = [torch.where((roles == role).any(1, keepdim=True), roles == role, present) for role in (HEAD, TAIL)]
             return torch.cat([mean(states, mask) for mask in masks], 1)

@@ -81,8 +81,8 @@ def resnet(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
 def gpu(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     """One race, so that its contenders compile at the same time."""
     words, workers, device = _cifar(scratch, extra), min(16, cpu_count()), pace.device
-    photographs = made_up(scratch / "imagenet", 512, (256, 256))
-    imagenet = ["recipe=imagenet_v2", f"data.root={photographs}", "data.stream=false", *words[2:]]
+    photographs = made_up(scratch / "imagenet", 512, (500, 375))
+    imagenet = ["recipe=imagenet_v2", f"data.root={photographs}", *words[2:]]
     variants = {
         "cifar10": words,
         "uncompiled": [*words, "train.compile=false"],
@@ -101,7 +101,7 @@ def gpu(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     for name in list(variants)[1:]:
         yield f"Step time over that of cifar10: {name}", whole.over(laps[name])
     yield (
-        "imagenet_v2, input on the device",
+        "imagenet_v2, from 500×375 JPEGs that are decoded once",
         f"{laps['imagenet'].rate:,.0f} images/s, {laps['imagenet'].memory:,.0f} MB",
     )
 
