@@ -16,7 +16,7 @@ setup(
         "text": ["transformers>=5"],
         "dicom": ["pydicom>=3"],
         "heic": ["pillow-heif>=1"],
-        "bench": ["lightly>=1.6", "pandas", "sentence-transformers>=5"],
+        "bench": ["lightly>=1.6", "pandas", "sentence-transformers[train]>=5"],
         "dev": [
             "transformers>=5",
             "pydicom>=3",
@@ -28,6 +28,8 @@ setup(
             "import-linter",
             "types-PyYAML",
             "pytorch-metric-learning",
+            "pandas",
+            "sentence-transformers>=5",
         ],
     },
     entry_points={"console_scripts": ["moco = moco.commands.main:main"]},

@@ -64,7 +64,7 @@ class TwoSided(Method):
             width = len(views) * len(plan.ids) + (0 if store is None else store.sample or store.bucket.size)
             own = {} if store is None else store.plan(plan)
             planned[f"side {side}"] = own | self.contrast.plan(plan.step, width)
-        return planned | (self.key_encoder.plan(plan.step) if self.key_encoder else {})
+        return planned
 
     def _stores(self, batch: Batch) -> Iterator[tuple[int, Store, Batch]]:
         for side, store in self._sides.stores.items():
@@ -94,7 +94,7 @@ class TwoSided(Method):
 
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
         if self.key_encoder:
-            self.key_encoder.follow(batch.planned.get("pull"))
+            self.key_encoder.follow()
         for _, store, part in self._stores(batch):
             store.add(part, outcome.stored)
 
