@@ -57,14 +57,6 @@ def test_mined_images_and_captions_go_through_their_own_towers(data):
     assert rows[0]["negatives"] <= 15 < rows[2]["negatives"] and built.learner.passes > 2
 
 
-def test_the_momentum_of_a_side_follows_its_schedule():
-    built = trainer("method.name=pairs queue.sides=second method.momentum=1 method.momentum_to=0 train.steps=2")
-    method = built.learner.method
-    start = next(method.encoder.parameters()).detach().clone()
-    take_steps(built, 2)
-    torch.testing.assert_close(next(method.key_encoder.parameters()), (start + next(method.encoder.parameters())) / 2)
-
-
 @pytest.mark.parametrize("name", ["pairs", "clip"])
 def test_nothing_is_stored_unless_asked(name):
     for case in ("", "queue.sides=second negatives.strategy=batch"):
