@@ -16,8 +16,8 @@ from tests.recording import take_gpu_path
 def main(plan):
     train = Trainer.run
 
-    def keeping_state(self, record, save):
-        train(self, record, save)
+    def keeping_state(self, *arguments, **options):
+        train(self, *arguments, **options)
         torch.save(self.learner.state_dict(), f"{out}.rank{collectives.rank()}.pt")
 
     Trainer.run = keeping_state

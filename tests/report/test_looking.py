@@ -159,6 +159,7 @@ def test_neighbours_without_labels_leave_the_query_out_and_outlast_the_data(caps
 def test_queries_and_passages_get_their_own_prefixes(data):
     write_csv(Path("pairs/train.csv"), [("text", "second"), *((f"cat {n}", f"dog {n}") for n in range(32))])
     settings = {"data.root": "pairs", "model.backbone": data / "bert", "train.steps": 1, "train.batch_size": 32}
+    settings["model.bn_group"] = 32
     moco.train("retrieval", settings | {"data.query_prefix": "red ", "data.passage_prefix": "big ", "out": "run"})
     Path("gallery.txt").write_text("cat\ndog\n")
     Path("q.txt").write_text("cat\n")
