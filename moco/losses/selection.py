@@ -91,8 +91,8 @@ class Selection:
 
     def hardest(self, similarity: Tensor, positive: Tensor, anchors: Tags, candidates: Tags) -> Tensor:
         """What `choose` mines from all of `similarity`. It filters only a shortlist, whose length the host reads."""
-        wanted, width = (self.count or 0) + self.skip, similarity.shape[1]
-        length = 2 * wanted + 2
+        count, width = self.count or 0, similarity.shape[1]
+        length = 2 * (count + self.skip) + 2
         while True:
             best, columns = similarity.topk(min(length, width))
             columns = columns.unique()
@@ -100,6 +100,6 @@ class Selection:
             # Columns from the lists of other rows could hide better ones that are on no list.
             listed = short > best[:, -1:] if length < width else torch.ones_like(short, dtype=torch.bool)
             chosen = self.choose(short, listed, self.filters(short, positive, anchors, candidates[columns]), None)
-            if length >= width or bool((chosen.sum(1) == self.count).all()):
+            if length >= width or bool((chosen.sum(1) == count).all()):
                 return torch.zeros_like(similarity, dtype=torch.bool).index_copy_(1, columns, chosen)
             length *= 8
