@@ -1,7 +1,7 @@
 # Questions and the passages that answer them (docs/questions.md). moco train retrieval data.root=DIR_OR_FILE
 data: {name: questions, max_tokens: 128}
 model: {backbone: distilbert/distilbert-base-uncased, pretrained: true, head: none, bn_group: 64}
-method: {name: pairs, temperature: 0.05, momentum: 0}
+method: {name: pairs, temperature: 0.035, momentum: 0}
 queue: {size: 16384}
 negatives: {strategy: mined, fresh: true, count: 1}
 staleness: {every: 200, groups: 4}
