@@ -15,7 +15,7 @@ from moco.data.format_one import as_trained
 from moco.data.readers import decode, recordings
 from moco.data.readers.listing import endings_of, find_files
 from moco.data.readers.sample import Sample
-from moco.data.readers.tables import read_table
+from moco.data.readers.tables import has_column, read_table
 from moco.data.source import Items
 from moco.data.sources import relations
 from moco.data.sources.hold import hold_images, unreadable, unreadable_rows
@@ -73,6 +73,8 @@ def _texts(trained: Trained, path: Path, gallery: bool) -> Named:
         return relations.relation_tokens(records, config, trained.device).items(), records.texts("text")
     if side and path.suffix.lower() != ".txt":
         texts = read_table(path, config.columns, ("caption",)).texts("caption")
+    elif gallery and path.suffix.lower() != ".txt" and has_column(path, config.columns.second):
+        texts = read_table(path, config.columns, ("second",)).texts("second")  # a corpus needs no questions
     else:
         table = read_sentences(path, config)
         texts = table.texts("second" if gallery and table.has("second") else "text")

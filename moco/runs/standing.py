@@ -32,7 +32,7 @@ def require_keepable(config: Config, split: str | None) -> None:
 
 @dataclass(frozen=True)
 class Standing:
-    """A run that extends another is judged from its own `first_step`."""
+    """A run that extends another has its best among the steps from `first_step` on."""
 
     config: Config
     folder: RunFolder
@@ -59,9 +59,12 @@ class Standing:
     def fall(self) -> str | None:
         """In words, if the run has ended below its start."""
         name, sign, rows = self._scored()
-        if not rows or sign * rows[-1][name] >= sign * rows[0][name]:
+        if not rows:
             return None
-        model, (first, last) = self.config.model, (rows[0], rows[-1])
+        origin = next(row for row in self.folder.rows() if name in row)  # of the run that this one extends
+        model, first, last = self.config.model, max(rows[0], origin, key=lambda row: sign * row[name]), rows[-1]
+        if sign * last[name] >= sign * first[name]:
+            return None
         adapts = model.freeze_statistics or self.config.data_part.traits.input != "image" or self.first_step
         advice = (
             f"Try a lower train.{'lr' if self.config.train.backbone_lr is None else 'backbone_lr'}"

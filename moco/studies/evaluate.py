@@ -108,7 +108,8 @@ def ready(config: Config, device: torch.device, like: Spec | None) -> tuple[Conf
     tune_process(device, config.train.precision)
     source = build_source(config, device, like, views=config.views_part.target is not None)
     if source.benchmark is None:
-        raise MocoError(f"{config.data.root} has no held-out split with labels or scores (see docs/data.md).")
+        hint = ": no test split, though data.held_out=validation may draw one" * (config.data.held_out == "test")
+        raise MocoError(f"{config.data.root} has no held-out split with labels or scores{hint} (see docs/data.md).")
     return config, source
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import ndcg_score
 
+from moco.commands.main import main
 from moco.data.sources.tokens import Tokens
 from moco.evaluation.ranking import pair_retrieval
 from moco.runs.opening import build_source
@@ -139,3 +140,15 @@ def test_the_scores_equal_their_definitions():
     wanted = [np.mean(first == 1), np.mean(first <= 10), np.mean((first <= 10) / first)]
     found = [scores[name] / 100 for name in ("recall_at_1", "recall_at_10", "mrr_at_10", "ndcg_at_10")]
     assert found == pytest.approx([*wanted, ndcg_score(right, similarity, k=10)], abs=1e-5)
+
+
+def test_a_column_of_negatives_that_is_named_must_be_there(recipe, capsys):
+    assert "columns.negative=negativ, but no" in refused(capsys, "train", *words(recipe, "columns.negative=negativ"))
+
+
+def test_a_corpus_without_questions_can_be_searched(recipe):
+    run(recipe, "train.steps=1 eval.metrics=[] out=run")
+    write_csv(Path("corpus.csv"), [("id", "second"), *((number, text(number)) for number in range(5))])
+    Path("asked.txt").write_text(text(3))
+    assert main(["search", "run", "corpus.csv", "asked.txt", "found.csv", "--top=1"]) == 0
+    assert Path("found.csv").read_text().splitlines()[1].startswith(f"{text(3)},1,{text(3)},")

@@ -43,7 +43,11 @@ def test_a_compiler_that_fails_is_named_and_passed_over(monkeypatch, caplog):
 
 @pytest.mark.parametrize(
     "name",
-    [name for name in CAPTURED if not any(word in name for word in ("filling", "streamed", "fp16", "continual", "pieces"))],
+    [
+        name
+        for name in CAPTURED
+        if not any(word in name for word in ("filling", "streamed", "fp16", "continual", "pieces"))
+    ],
 )
 def test_a_logged_step_traces_with_no_graph_break(name):
     """All but the backward pass and the optimiser, which the recordings cover."""

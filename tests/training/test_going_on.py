@@ -122,8 +122,10 @@ def test_the_best_is_chosen_only_by_a_validation_score(case, expected):
 
 @pytest.mark.parametrize(("last", "said"), [(49.5, True), (50, False)])
 def test_a_run_that_ends_below_its_start_says_so(last, said, monkeypatch, caplog):
-    script(monkeypatch, [50, 60, 40, 70, last, 60, 55])
+    script(monkeypatch, [50, 60, 40, 70, last, 60, 55, 40, 45])
     assert run(SCORED, "out=run").get("ended_below_start", False) == said
     assert ("worse than it began: knn was 50.00 at step 0, and is 49.50 now" in caplog.text) == said
     assert "ended_below_start" not in run(SCORED, "train.extend=run train.steps=5 out=more")
     assert run(SCORED, "train.extend=more train.steps=6 out=most")["ended_below_start"]
+    run(SCORED, "train.extend=most train.steps=7 out=low")
+    assert run(SCORED, "train.extend=low train.steps=8 out=rising")["ended_below_start"]  # above 40, but below 50

@@ -18,6 +18,7 @@ from moco.data.readers.records import Table, distinct
 from moco.data.readers.splits import contents_of, joined, read_splits
 from moco.data.readers.tables import has_column, is_tabbed, read_lines, read_table
 from moco.data.source import Retrieval, Seeds, Source, fingerprint
+from moco.data.sources.sentences import has_negatives
 from moco.data.sources.tokens import Tokens, text_spec
 from moco.errors import MocoError
 
@@ -94,7 +95,7 @@ class Questions(Source):
         table, samples, corpus = _read(config)
         self.census = census = divide(samples, data, by_content=True)
         train, held_out = table.take(census.train), table.take(census.scored)
-        columns = [*map(train.texts, _PAIR), *([_negatives(train)] if train.has("negative") else [])]
+        columns = [*map(train.texts, _PAIR), *([_negatives(train)] if has_negatives(train, config, not like) else [])]
         self._columns = [tokens(texts, view) for view, texts in enumerate(columns)]
         self.size, self.view_count, self.fingerprint = len(train), len(columns), fingerprint(columns)
         self.inputs = [text_spec(data.max_tokens) | {"prefixes": prefixes}]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moco.config.schema import Config
+from moco.config.schema import Columns, Config
 from moco.data.census import Census
 from moco.data.content import numbered, text_keys
 from moco.data.format_one import splits_by_content
@@ -33,6 +33,13 @@ def read_sentences(path: Path, config: Config, required: tuple[str, ...] = ("tex
     if path.suffix.lower() == ".txt" and len(required) == 1 and not is_tabbed(text := read_text(path), config.columns):
         return read_lines(path, text, _OPTIONAL)
     return read_table(path, config.columns, required, _OPTIONAL, headless=_SCORED_PAIR)
+
+
+def has_negatives(train: Table, config: Config, new: bool) -> bool:
+    """The column is optional, unless a new run names it."""
+    if new and not train.has("negative") and (name := config.columns.negative) != Columns().negative:
+        raise MocoError(f"columns.negative={name}, but no training row of {config.data.root} has such a cell.")
+    return train.has("negative")
 
 
 def _read(config: Config, required: tuple[str, ...], views: tuple[str, ...]) -> tuple[Table, Samples]:
@@ -110,7 +117,7 @@ class SentencePairs(_Texts):
             if not (train := table.take(census.train)):
                 raise MocoError(f"No training pair reaches data.min_score={least:g}.")
             log.info("%d of %d pairs score at least data.min_score=%g, and are trained on.", len(train), count, least)
-        columns = ["text", "second", *["negative"] * train.has("negative")]
+        columns = ["text", "second", *["negative"] * has_negatives(train, config, not like)]
         self.view_count, self.census = len(columns), census
         self.content = numbered(*map(train.keys, columns)) if splits_by_content(like) else None
         self._hold(config, device, [train.texts(column) for column in columns], table.take(census.scored))

@@ -28,7 +28,7 @@ def _test_score(best: Arm, metric: str, alone: bool) -> Iterator[str]:
     elif any(result.tested == {} for result in best.results):
         yield f"{best.name} has no test score: the data has no test split with answers."
     elif best.results[0].origin:
-        yield f"To test {best.name}: moco eval {best.results[0].folder.path} {SPLIT}=test"
+        yield f"To test {best.name}, if the data has a test split: moco eval {best.results[0].folder.path} {SPLIT}=test"
     elif not alone:
         yield f"{best.name} has no test score yet. `moco sweep` takes it once every trial has ended."
 
