@@ -49,12 +49,14 @@ def test_the_examples_of_new_parts_train(monkeypatch):
 
 
 def commands():
-    """Each `moco train` or `moco sweep` that is given whole, in a block or inline."""
+    """Each `moco train` or `moco sweep` that is given whole, in a block or inline. The tutorial has its own test."""
     text = "\n".join(page.read_text() for page in PAGES).replace("\\\n", "")
     found = {
         shlex.join(shlex.split(line, comments=True)) for line in re.findall(r"moco ((?:train|sweep) [^`'\n]+)", text)
     }
-    return sorted(line for line in found if not re.search(r"RECIPE|SWEEP|--plugin|--help|FOLDER|…|\$", line))
+    return sorted(
+        line for line in found if not re.search(r"RECIPE|SWEEP|--plugin|--help|FOLDER|flowers.yaml|…|\$", line)
+    )
 
 
 @pytest.mark.parametrize("line", commands())

@@ -44,8 +44,6 @@ def position_table(side: int, width: int) -> Tensor:
 
 def with_fitting_positions(tensors: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """A ViT's tensors from another image size, with the square of patch positions resampled to `model`'s."""
-    from timm.layers import resample_abs_pos_embed
-
     table, own = tensors.get("pos_embed"), getattr(model, "pos_embed", None)
     grid = getattr(getattr(model, "patch_embed", None), "grid_size", None)
     if table is None or own is None or grid is None or table.ndim != 3 or table.shape[::2] != own.shape[::2]:
@@ -54,6 +52,8 @@ def with_fitting_positions(tensors: Mapping[str, Tensor], model: nn.Module) -> d
     patches = table.shape[1] - before
     if patches < 1 or math.isqrt(patches) ** 2 != patches:
         return dict(tensors)
+    from timm.layers import resample_abs_pos_embed  # only now: other models need not wait two seconds for timm
+
     return {**tensors, "pos_embed": resample_abs_pos_embed(table, list(grid), num_prefix_tokens=before)}
 
 
