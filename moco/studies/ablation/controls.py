@@ -46,7 +46,7 @@ class Control:
             work = 2 * _WITH_GRADIENT + (config.stores_features and has_momentum(config))
         if not config.stores_features:
             return work
-        if _mines_afresh(config):
+        if config.negatives.fresh:
             work += _WITH_GRADIENT * (config.negatives.count or 0)
         budget = config.refresh_budget if config.policy_part.traits.budget else 0
         again = config.queue.size if config.refresh.policy == "full" else budget
@@ -55,10 +55,6 @@ class Control:
 
 def has_momentum(config: Config) -> bool:
     return config.method.momentum > 0 and not config.uses_bank
-
-
-def _mines_afresh(config: Config) -> bool:
-    return bool(settings_of(config).get("negatives.fresh"))
 
 
 def _younger(config: Config) -> Settings:
@@ -94,8 +90,8 @@ def _changes(config: Config) -> Iterator[tuple[Name, Settings]]:
         yield Name.EXACT_PLAIN, exact | {"method.momentum": 0}
     if config.refresh.policy != "none":
         yield Name.UNREFRESHED, unrefreshed
-    if _mines_afresh(config):
-        side = {} if keys_without_store else {"queue.sides": settings_of(config)["queue.sides"] or "second"}
+    if config.negatives.fresh:
+        side = {} if keys_without_store else {"queue.sides": config.queue.sides or "second"}
         yield Name.STALE, side | {key: defaults[key] for key in ("negatives.strategy", *_OF_MINING)}
 
 
