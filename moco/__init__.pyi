@@ -8,6 +8,7 @@ from .losses.in_batch import in_batch as in_batch
 from .losses.in_batch import moco_v3_loss as moco_v3_loss
 from .losses.in_batch import nt_xent as nt_xent
 from .losses.infonce import info_nce as info_nce
+from .losses.infonce import plain_info_nce as plain_info_nce
 from .losses.labelled import conpl as conpl
 from .losses.labelled import cpl as cpl
 from .losses.labelled import description_loss as description_loss

@@ -12,7 +12,7 @@ from moco.commands.main import main
 from moco.config import recipes
 from moco.config.parse import from_words
 from moco.distributed.job import Job
-from moco.methods.batch import assemble, batch_inputs
+from moco.methods.batch import Batch
 from moco.runs.build import build_trainer
 from moco.runs.train import train
 
@@ -58,8 +58,11 @@ def batch_at(built, step):
     """The batch of a step that is not taken, with both views in the batch's order too."""
     learner = built.learner
     plan = next(learner.planner.plans(range(step, step + 1), (0, 1), learner.method.key_views))
-    inputs = learner.capture.load(batch_inputs(plan, learner.method.plan(plan))).inputs
-    return assemble(plan, inputs.tensors, learner.make)
+    return Batch.assemble(plan, uploaded_inputs(learner, plan), learner.make)
+
+
+def uploaded_inputs(learner, plan):
+    return learner.capture(lambda inputs: inputs, learner.method.batch_inputs(plan), eager=True)
 
 
 def untimed(value):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from moco.losses import infonce
+from moco.losses import tiles
 from moco.models import grouped_norm
 from moco.system import kernels, private
 from tests.helpers import CPU, finish, start
@@ -34,7 +34,7 @@ def check_kernels(device):
     """Each against float64."""
     for variant in LOSSES:
         rounded = variant[1] == "fp16" or (variant[1] == "tf32" and device.type == "cuda")
-        assert max(errors(*infonce.kernel_trial(device, *variant))) < (4e-3 if rounded else 2e-5), variant
+        assert max(errors(*tiles.kernel_trial(device, *variant))) < (4e-3 if rounded else 2e-5), variant
     for variant in NORMS:
         assert max(errors(*grouped_norm.kernel_trial(device, *variant))) < (1e-5 if variant[1].itemsize == 4 else 1e-3)
 

@@ -62,22 +62,22 @@ _ship("backbone", "embedding", "models.backbones:embedding", input="id")
 for _name in ("small", "base", "conv_small", "conv_base"):
     _ship("backbone", f"moco_v3_vit_{_name}", "models.vit:moco_v3_vit", input="image", channels_last=True)
 
-_ship("loss", "info_nce", "losses.stored:info_nce", whole=True, decays=True)
-_ship("loss", "sce", "losses.soft:sce", whole=True, soft=True)
-_ship("loss", "supcon", "losses.stored:supcon", whole=True, decays=True, labels=True, two_views=True)
-_ship("loss", "cpl", "losses.stored:cpl", whole=True, decays=True, labels=True, two_views=True, cosine=True)
-_ship("loss", "conpl", "losses.stored:conpl", whole=True, labels=True, classes=True, bank=True)
+_ship("loss", "info_nce", "losses.infonce:moco_loss", whole=True, decays=True)
+_ship("loss", "sce", "losses.infonce:sce", whole=True, soft=True)
+_ship("loss", "supcon", "losses.adapters:supcon", whole=True, decays=True, labels=True, two_views=True)
+_ship("loss", "cpl", "losses.adapters:cpl", whole=True, decays=True, labels=True, two_views=True, cosine=True)
+_ship("loss", "conpl", "losses.adapters:conpl", whole=True, labels=True, classes=True, bank=True)
 
 for _name, _loss in (("moco", "info_nce"), ("supcon", "supcon"), ("cpl", "cpl"), ("conpl", "conpl")):
     _ship("method", _name, "methods.moco:MoCo", loss=_loss, stores=True, forms=True)
-_ship("method", "simclr", "methods.two_views:SimCLR", one_tower=True)
+_ship("method", "simclr", "methods.in_batch:SimCLR", one_tower=True)
 _ship("method", "moco_v3", "methods.moco_v3:MoCoV3", one_tower=True, predictor=True, probe="moco_v3")
 _ship("method", "pairs", "methods.pairs:Pairs", given=True, sides=True)
-_ship("method", "clip", "methods.clip:Clip", sides=True, both_ways=True)
+_ship("method", "clip", "methods.pairs:Clip", sides=True, both_ways=True)
 _ship(
     "method",
     "descriptions",
-    "methods.descriptions:Descriptions",
+    "methods.in_batch:Descriptions",
     labels=True,
     classes=True,
     descriptions=True,

@@ -71,9 +71,11 @@ def average_in_place(tensors: Sequence[Tensor]) -> None:
 
 
 @torch.no_grad()
-def copy_from_leader(tensors: Sequence[Tensor]) -> None:
+def broadcast(tensors: Sequence[Tensor]) -> None:
+    """Overwrite them with rank 0's."""
     for tensor in tensors if active() else ():
-        dist.broadcast(shared := tensor.contiguous(), 0)
+        shared = tensor.contiguous()
+        dist.broadcast(shared, 0)
         tensor.copy_(shared)
 
 

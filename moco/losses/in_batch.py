@@ -5,9 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moco.losses.candidates import Candidates, by_cosine, contrast
+from moco.losses.candidates import Candidates, Selection, Tags, by_cosine, softmax_loss
 from moco.losses.logits import Temperature, check_temperature, products, same, unit
-from moco.losses.selection import Selection, Tags
 
 Others = Tensor | Candidates
 
@@ -18,7 +17,7 @@ def _pick_own(anchors: Tensor, others: Others, temperature: Temperature, weight:
     if len(candidates.features) < len(anchors):
         raise ValueError(f"{len(anchors)} anchors need as many positives; got {len(candidates.features)}.")
     similarity = products(anchors, candidates.features)
-    return contrast(similarity, similarity / temperature, candidates.is_own(), candidates, weight=weight)
+    return softmax_loss(similarity, similarity / temperature, candidates.is_own(), candidates, weight=weight)
 
 
 def in_batch(anchors: Tensor, candidates: Others, temperature: Temperature) -> Tensor:
@@ -26,13 +25,21 @@ def in_batch(anchors: Tensor, candidates: Others, temperature: Temperature) -> T
     return _pick_own(anchors, candidates, temperature)
 
 
-def against_learning(queries: Tensor, keys: Tensor, negatives: Candidates, temperature: Temperature) -> Tensor:
-    """InfoNCE on the whole matrix of logits, so that the negatives get their gradient too."""
-    own = torch.arange(len(queries), device=queries.device)
-    offered = torch.cat([own.new_zeros(len(keys), dtype=torch.bool), negatives.available])
-    features, tags = torch.cat([keys, negatives.features]), negatives.queries.unknown() + negatives.tags
-    joined = replace(negatives, features=features, tags=tags, own=own, offered=offered, filled=None)
-    return _pick_own(queries, joined, temperature)
+def against_given(queries: Tensor, candidates: Candidates, first: int, temperature: Temperature) -> Tensor:
+    """`in_batch` against the data's own negatives alone, which are the rows from `first` on."""
+    assert candidates.own is not None
+    positive = (queries * candidates.features.index_select(0, candidates.own)).sum(1, keepdim=True)
+    similarity = torch.cat([positive, products(queries, candidates.features[first:])], 1)
+    rows = slice(first - 1, None)  # one row more, which stands for each query's positive
+    rest = replace(
+        candidates,
+        features=candidates.features[rows],
+        tags=candidates.tags[rows],
+        own=torch.zeros_like(candidates.own),
+        filled=None if candidates.filled is None else candidates.filled - rows.start,
+        priority=None if candidates.priority is None else candidates.priority[rows],
+    )
+    return softmax_loss(similarity, similarity / temperature, rest.is_own(), rest)
 
 
 def nt_xent(first: Tensor, second: Tensor, temperature: Temperature, candidates: Candidates | None = None) -> Tensor:
@@ -45,7 +52,7 @@ def nt_xent(first: Tensor, second: Tensor, temperature: Temperature, candidates:
         candidates = Candidates(anchors, samples, samples, Selection())
     similarity, itself = products(anchors, candidates.features), candidates.is_own()
     positive = same(candidates.queries.ids, candidates.ids) & ~itself
-    return contrast(similarity, similarity / temperature, positive, candidates, excluded=itself)
+    return softmax_loss(similarity, similarity / temperature, positive, candidates, excluded=itself)
 
 
 def moco_v3_loss(queries: tuple[Tensor, Tensor], keys: tuple[Others, Others], temperature: Temperature) -> Tensor:

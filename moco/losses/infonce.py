@@ -1,80 +1,140 @@
-"""InfoNCE against stored negatives, without the B×K matrix.
+"""InfoNCE: the textbook form, and a fast one with the same value and gradient that never builds the (B, K) logits.
 
-Negatives carry no gradient, so the gradient of a query's log-sum-exp is its softmax-weighted mean negative.
-One pass finds both, and only that B×D mean is kept for the backward pass.
+Stored negatives have no gradient. So the gradient of a query's log-sum-exp over them is just their softmax-weighted
+mean. One pass over the negatives finds both, and only that (B, D) mean is kept for the backward pass.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moco.losses import tiles
-from moco.losses.candidates import Candidates
-from moco.losses.logits import Temperature, check_temperature, precise, unit
-from moco.losses.selection import Selection, Tags
-from moco.losses.tally import Tally
-from moco.system.kernels import trusted
-
-KERNEL_MAX_DIM = 1024
+from moco.losses.candidates import Candidates, Selection, Tags
+from moco.losses.in_batch import in_batch
+from moco.losses.logits import Temperature, check_temperature, precise, same
+from moco.losses.stats import NegativeCounts, matches
 
 
-def _precision(half: bool) -> str:
-    return "fp16" if half else "tf32x3" if torch.get_float32_matmul_precision() == "highest" else "tf32"
+def plain_info_nce(queries: Tensor, keys: Tensor, negatives: Tensor, temperature: Temperature) -> Tensor:
+    """As in the MoCo paper: each query (B, D) must pick its key (B, D) out of the negatives (K, D)."""
+    positive = (queries * keys).sum(1, keepdim=True)  # (B, 1)
+    negative = queries @ negatives.T  # (B, K)
+    logits = torch.cat([positive, negative], 1) / temperature  # (B, 1 + K)
+    return F.cross_entropy(logits, logits.new_zeros(len(logits), dtype=torch.long))
 
 
-def kernel_trial(
-    device: torch.device, dim: int, precision: str, masked: bool, weighted: bool
-) -> tuple[tiles.Softmax, tiles.Softmax]:
-    """The kernel's pass and the plain one in float64, over a queue that is partly filled."""
-    from moco.losses.kernel import fused
-
-    random = torch.Generator().manual_seed(0)
-    queries, negatives = (unit(torch.randn(rows, dim, generator=random)).to(device) for rows in (70, 700))
-    ids, negative_ids = (torch.randint(-1, 5, (rows,), generator=random).to(device) for rows in (70, 700))
-    weights = torch.rand(700, generator=random).to(device) if weighted else None
-    rest = (ids if masked else None, negative_ids if masked else None, weights, torch.full((), 601, device=device))
-    return fused(queries * 14, negatives, *rest, precision), tiles.by_columns(queries.double() * 14, negatives, *rest)
-
-
-@torch.library.custom_op("moco::softmax_pass", mutates_args=())
-def _softmax_pass(
+def info_nce(
     queries: Tensor,
-    negatives: Tensor,
-    ids: Tensor | None,
-    negative_ids: Tensor | None,
-    weights: Tensor | None,
-    filled: Tensor | None,
-    half: bool,
+    keys: Tensor,
+    negatives: Tensor | Candidates,
+    temperature: Temperature,
+    *,
+    ids: Tensor | None = None,
+    negative_ids: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """`plain_info_nce`, fast and in little memory. The negatives get no gradient.
+
+    Similarity is the dot product: normalise first for cosines. A negative whose entry in `negative_ids` equals
+    the query's in `ids` is left out (−1 matches nothing). `weights` (K,) multiply the negatives' logits.
+    `Candidates` bring all three with them.
+    """
+    check_temperature(temperature)
+    features = negatives.features if isinstance(negatives, Candidates) else negatives
+    if queries.ndim != 2 or keys.shape != queries.shape or features.shape[1:] != queries.shape[1:]:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (queries, keys, features))
+        raise ValueError(f"Expected shapes (B, D), (B, D), (K, D); got {shapes}.")
+    if not isinstance(negatives, Candidates):
+        negatives = _as_candidates(queries, features, ids, negative_ids, weights)
+    positive, log_sum, _ = _logit_terms(queries, keys, negatives, temperature)
+    excess = log_sum - positive
+    return torch.logaddexp(excess, torch.zeros_like(excess)).mean()  # log(1 + Σ exp(negative − positive))
+
+
+def moco_loss(queries: Tensor, keys: Tensor, negatives: Candidates, temperature: Temperature) -> Tensor:
+    """`method.loss=info_nce`. Freshly mined negatives need their gradient, so they take the whole matrix of logits."""
+    if not negatives.features.requires_grad:
+        return info_nce(queries, keys, negatives, temperature)
+    own = torch.arange(len(queries), device=queries.device)
+    keys_then_negatives = replace(
+        negatives,
+        features=torch.cat([keys, negatives.features]),
+        tags=negatives.queries.unknown() + negatives.tags,
+        own=own,
+        offered=torch.cat([own.new_zeros(len(keys), dtype=torch.bool), negatives.available]),
+        filled=None,
+    )
+    return in_batch(queries, keys_then_negatives, temperature)
+
+
+def sce(
+    queries: Tensor, keys: Tensor, negatives: Candidates, temperature: float, key_temperature: float, softness: float
+) -> Tensor:
+    """InfoNCE with the share `softness` of its target on the negatives, as the key ranks them (Denize et al., 2023).
+
+    The cross-entropy with the key's softmax needs only that softmax's mean negative, which the same pass gives.
+    """
+    positive, log_sum, _ = _logit_terms(queries, keys, negatives, temperature)
+    with torch.no_grad():
+        *_, target = _logit_terms(keys, keys, replace(negatives, stats=None), key_temperature)
+    soft = softness * log_sum.isfinite() * (positive - (queries * target).sum(1) / temperature)
+    return (torch.logaddexp(log_sum, positive) - positive + soft).mean()
+
+
+def _logit_terms(
+    queries: Tensor, keys: Tensor, negatives: Candidates, temperature: Temperature
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One operator, so that neither a compiler nor a recording looks into it."""
-    dim, precision = queries.shape[1], _precision(half)
-    suits = len(negatives) and dim <= KERNEL_MAX_DIM and max(queries.itemsize, negatives.itemsize) == 4
-    if suits and trusted("InfoNCE", kernel_trial, queries.device, dim, precision, ids is not None, weights is not None):
-        from moco.losses.kernel import fused
-
-        return fused(queries, negatives, ids, negative_ids, weights, filled, precision)
-    return tiles.by_columns(queries, negatives, ids, negative_ids, weights, filled)
-
-
-@_softmax_pass.register_fake
-def _(queries: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return queries.new_empty(queries.shape[0]), queries.new_empty(queries.shape), queries.new_empty(queries.shape[0])
+    """Each query's positive logit, the log-sum-exp of its negative logits, and its mean negative (no gradient)."""
+    stats = negatives.stats
+    with torch.autocast(queries.device.type, enabled=False):
+        queries, keys = precise(queries), precise(keys)
+        with torch.no_grad():
+            softmax, counts = _softmax_over(negatives, queries, keys, temperature)
+        scaled = queries / temperature
+        positive = (scaled * keys).sum(1)  # (B,)
+        if counts and stats is not None:
+            stats.add(counts.metrics(positive.detach() > softmax.largest, stats.labelled))
+        return positive, _LogSumExp.apply(scaled, softmax.log_sum, softmax.mean), softmax.mean
 
 
-class _MeanNegative(torch.autograd.Function):
-    """Ties the mean negative to the queries that it depends on, in a way that is no longer known."""
+def _softmax_over(
+    negatives: Candidates, queries: Tensor, keys: Tensor, temperature: Temperature
+) -> tuple[tiles.Softmax, NegativeCounts | None]:
+    """Masking by id alone is fused into the pass. Any other selection must see each query's whole row."""
+    own, tags, selection, features = negatives.queries, negatives.tags, negatives.selection, negatives.features.detach()
+    counts = None
+    if negatives.stats is not None:
+        count = negatives.available.sum()
+        counts = NegativeCounts(count * len(queries))
+    selects = selection.same_label or selection.needs_similarities or negatives.offered is not None
+    if not selects and tags.ids.ndim == 1:
+        if counts:
+            same_id = matches(own.ids, tags.ids) if selection.same_id else None
+            counts.add_totals(count, same_id, matches(own.labels, tags.labels))
+        ids = (own.ids, tags.ids) if selection.same_id else (None, None)
+        scaled = (queries / temperature).contiguous()
+        softmax = tiles.softmax_pass(scaled, features, *ids, negatives.weights, negatives.filled, negatives.half)
+        return tiles.Softmax(*softmax), counts
 
-    @staticmethod
-    def forward(ctx: Any, queries: Tensor, mean: Tensor) -> Tensor:
-        return mean.clone()
+    available, positive = negatives.available, (queries * keys).sum(1)
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> None:
-        raise RuntimeError("info_nce has no second derivative. Use cross_entropy on the whole matrix of logits.")
+    def keep(similarity: Tensor, rows: slice) -> Tensor:
+        filters = selection.filters(similarity, positive[rows], own[rows], tags)
+        offered = available.expand_as(similarity)
+        kept = selection.choose(similarity, offered, filters, negatives.priority)
+        if counts:
+            counts.add(filters, offered, kept, same(own.labels[rows], tags.labels))
+        return kept
+
+    return tiles.by_rows(queries, features, temperature, keep, negatives.weights), counts
 
 
 class _LogSumExp(torch.autograd.Function):
+    """Gives a log-sum-exp that was computed without autograd its gradient: the mean negative."""
+
     @staticmethod
     def forward(ctx: Any, queries: Tensor, value: Tensor, mean: Tensor) -> Tensor:
         ctx.save_for_backward(queries, mean)
@@ -83,10 +143,24 @@ class _LogSumExp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         queries, mean = ctx.saved_tensors
-        return upstream[:, None] * (_MeanNegative.apply(queries, mean) if torch.is_grad_enabled() else mean), None, None
+        if torch.is_grad_enabled():
+            mean = _NoSecondDerivative.apply(queries, mean)
+        return upstream[:, None] * mean, None, None
 
 
-def _wrapped(
+class _NoSecondDerivative(torch.autograd.Function):
+    """Raises on double backward."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, mean: Tensor) -> Tensor:
+        return mean.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> None:
+        raise RuntimeError("info_nce has no second derivative. Use plain_info_nce.")
+
+
+def _as_candidates(
     queries: Tensor, negatives: Tensor, ids: Tensor | None, negative_ids: Tensor | None, weights: Tensor | None
 ) -> Candidates:
     if (ids is None) != (negative_ids is None):
@@ -106,77 +180,3 @@ def _wrapped(
         selection=Selection(same_id=ids is not None),
         half=torch.is_autocast_enabled(queries.device.type),
     )
-
-
-def _pass(
-    queries: Tensor, keys: Tensor, candidates: Candidates, temperature: Temperature
-) -> tuple[tiles.Softmax, Tally | None]:
-    anchors, tags, selection = candidates.queries, candidates.tags, candidates.selection
-    negatives, filled, tally = candidates.features.detach(), candidates.filled, None
-    if candidates.log is not None:
-        tally = Tally((count := candidates.available.sum()) * len(queries))
-    if selection.by_id_alone and tags.ids.ndim == 1 and candidates.offered is None:
-        if tally:
-            tally.count_by_tags(anchors, tags, count, selection.same_id)
-        ids = (anchors.ids, tags.ids) if selection.same_id else (None, None)
-        scaled = (queries / temperature).contiguous()
-        return tiles.Softmax(
-            *_softmax_pass(scaled, negatives, *ids, candidates.weights, filled, candidates.half)
-        ), tally
-
-    available, positive = candidates.available, (queries * keys).sum(1)
-
-    def keep(similarity: Tensor, rows: slice) -> Tensor:
-        filters, offered = (
-            selection.filters(similarity, positive[rows], anchors[rows], tags),
-            available.expand_as(similarity),
-        )
-        kept = selection.choose(similarity, offered, filters, candidates.priority)
-        if tally:
-            tally.add(filters, offered, kept, anchors[rows], tags)
-        return kept
-
-    return tiles.by_rows(queries, negatives, temperature, keep, candidates.weights), tally
-
-
-def against_negatives(
-    queries: Tensor, keys: Tensor, negatives: Candidates, temperature: Temperature
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each query's logit with its key, its negatives' log-sum-exp, and their softmax-weighted mean (no gradient)."""
-    with torch.autocast(queries.device.type, enabled=False):
-        queries, keys = precise(queries), precise(keys)
-        with torch.no_grad():
-            softmax, tally = _pass(queries, keys, negatives, temperature)
-        scaled = queries / temperature
-        positive = (scaled * keys).sum(1)  # (B,)
-        if tally and negatives.log is not None:
-            negatives.log.add(tally.metrics(positive.detach() > softmax.largest, negatives.log.labelled))
-        return positive, _LogSumExp.apply(scaled, softmax.log_sum, softmax.mean), softmax.mean
-
-
-def info_nce(
-    queries: Tensor,
-    keys: Tensor,
-    negatives: Tensor | Candidates,
-    temperature: Temperature,
-    *,
-    ids: Tensor | None = None,
-    negative_ids: Tensor | None = None,
-    weights: Tensor | None = None,
-) -> Tensor:
-    """Mean InfoNCE of queries (B, D) with their keys (B, D) against negatives (K, D), which get no gradient.
-
-    Similarity is the dot product: normalise first for cosines. A negative whose entry in `negative_ids` equals
-    the query's in `ids` is left out (−1 matches nothing). `weights` (K,) multiply the negatives' logits.
-    `Candidates` bring all three with them.
-    """
-    check_temperature(temperature)
-    stored = negatives.features if isinstance(negatives, Candidates) else negatives
-    if queries.ndim != 2 or keys.shape != queries.shape or stored.shape[1:] != queries.shape[1:]:
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (queries, keys, stored))
-        raise ValueError(f"Expected shapes (B, D), (B, D), (K, D); got {shapes}.")
-    if not isinstance(negatives, Candidates):
-        negatives = _wrapped(queries, stored, ids, negative_ids, weights)
-    positive, log_sum, _ = against_negatives(queries, keys, negatives, temperature)
-    excess = log_sum - positive
-    return torch.logaddexp(excess, torch.zeros_like(excess)).mean()

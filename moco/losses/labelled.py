@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moco.losses.candidates import Candidates, by_cosine, contrast
+from moco.losses.candidates import Candidates, Tags, by_cosine, softmax_loss
 from moco.losses.logits import Temperature, anchor_losses, check_temperature, precise, products, same, unit
-from moco.losses.selection import Tags
 
 
 def _with_own_key(stored: Candidates) -> Candidates:
@@ -60,7 +59,7 @@ def _same_class(
     logits = scores(similarity, positive)
     if stored.weights is not None:
         logits = torch.where(positive, logits, logits * stored.weights)
-    return contrast(similarity, logits, positive, stored, excluded=itself)
+    return softmax_loss(similarity, logits, positive, stored, excluded=itself)
 
 
 def supcon(
@@ -115,7 +114,7 @@ def class_means(stored: Candidates, count: int, normalise: bool = True) -> Candi
         stored.selection,
         offered=members.any(1),
         across_ranks=stored.across_ranks,
-        log=stored.log,
+        stats=stored.stats,
     )
 
 
@@ -143,8 +142,8 @@ def conpl(
     losses, counted = anchor_losses(scores, true, similar)
     if overall:
         losses = losses + anchor_losses(scores, true, known.expand_as(true))[0]
-    if classes.log is not None:  # with equal scores every class is similar
-        classes.log.add({"chance": known.sum().log(), **_class_metrics(ranked, true, similar)}, 1 + overall)
+    if classes.stats is not None:  # with equal scores every class is similar
+        classes.stats.add({"chance": known.sum().log(), **_class_metrics(ranked, true, similar)}, 1 + overall)
     return classes.mean(losses, counted)
 
 
@@ -171,7 +170,7 @@ def description_loss(
     logits, positive = products(anchors, texts.features) / temperature, same(labels, texts.labels)
     counted = positive.any(1)
     own = logits.masked_fill(~positive & counted[:, None], -math.inf)
-    if texts.log is not None:
+    if texts.stats is not None:
         chance = (len(texts.features) / positive.sum(1)).log().mean()
-        texts.log.add({"chance": chance, **_class_metrics(logits, positive, ~positive)})
+        texts.stats.add({"chance": chance, **_class_metrics(logits, positive, ~positive)})
     return texts.mean(logits.logsumexp(1) - own.logsumexp(1), counted)

@@ -11,7 +11,7 @@ Temperature = float | Tensor  # a tensor may be learnt
 
 
 def check_temperature(temperature: Temperature) -> None:
-    """A tensor is not looked at, since that would wait for its device."""
+    """A tensor is not checked, since reading it would wait for its device."""
     if not isinstance(temperature, Tensor) and not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be above 0; got {temperature}.")
 

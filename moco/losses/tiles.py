@@ -1,21 +1,23 @@
-"""One pass over the negatives, a tile at a time, that yields what InfoNCE and its gradient need."""
+"""The fast InfoNCE's pass over the negatives, a tile at a time: in plain PyTorch, or by the kernel on a GPU."""
 
 import math
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moco.losses.logits import Temperature
+from moco.losses.logits import Temperature, unit
+from moco.system.kernels import trusted
 from moco.system.private import dot_rows
 
 Keep = Callable[[Tensor, slice], Tensor]  # (similarities of some queries, their rows) -> which negatives count
 _CPU_TILE_ELEMENTS = 1 << 19
 _GPU_TILE_ELEMENTS = 1 << 24
 _BLOCK_ELEMENTS = 1 << 21
+_KERNEL_MAX_DIM = 1024
 
 
 class Softmax(NamedTuple):
@@ -120,3 +122,48 @@ def by_rows(
         terms = logits.sub_(peak[:, None]).exp2_()
         parts.append((peak, terms.sum(1), dot_rows(terms if weights is None else terms * weights, negatives.T)))
     return finish(*map(torch.cat, zip(*parts)))
+
+
+def _precision(half: bool) -> str:
+    if half:
+        return "fp16"
+    return "tf32x3" if torch.get_float32_matmul_precision() == "highest" else "tf32"
+
+
+def kernel_trial(
+    device: torch.device, dim: int, precision: str, masked: bool, weighted: bool
+) -> tuple[Softmax, Softmax]:
+    """The kernel's pass and the plain one in float64, over a queue that is partly filled."""
+    from moco.losses.kernel import fused
+
+    random = torch.Generator().manual_seed(0)
+    queries, negatives = (unit(torch.randn(rows, dim, generator=random)).to(device) for rows in (70, 700))
+    ids, negative_ids = (torch.randint(-1, 5, (rows,), generator=random).to(device) for rows in (70, 700))
+    weights = torch.rand(700, generator=random).to(device) if weighted else None
+    rest = (ids if masked else None, negative_ids if masked else None, weights, torch.full((), 601, device=device))
+    return fused(queries * 14, negatives, *rest, precision), by_columns(queries.double() * 14, negatives, *rest)
+
+
+@torch.library.custom_op("moco::softmax_pass", mutates_args=())
+def softmax_pass(
+    queries: Tensor,
+    negatives: Tensor,
+    ids: Tensor | None,
+    negative_ids: Tensor | None,
+    weights: Tensor | None,
+    filled: Tensor | None,
+    half: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`by_columns` as one operator, which `torch.compile` does not trace into."""
+    dim, precision = queries.shape[1], _precision(half)
+    fits = len(negatives) and dim <= _KERNEL_MAX_DIM and max(queries.itemsize, negatives.itemsize) == 4
+    if fits and trusted("InfoNCE", kernel_trial, queries.device, dim, precision, ids is not None, weights is not None):
+        from moco.losses.kernel import fused
+
+        return fused(queries, negatives, ids, negative_ids, weights, filled, precision)
+    return by_columns(queries, negatives, ids, negative_ids, weights, filled)
+
+
+@softmax_pass.register_fake
+def _(queries: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return queries.new_empty(queries.shape[0]), queries.new_empty(queries.shape), queries.new_empty(queries.shape[0])

@@ -1,4 +1,4 @@
-"""A store of features that knows where each came from and when it was encoded."""
+"""A queue of features that knows where each came from and when it was encoded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -53,8 +53,8 @@ class Entries:
         """(3, N): the part that a bucket keeps on its device too."""
         return self.table.T[[_ID, _LABEL, _ENCODED]]
 
-    def cohorts(self) -> np.ndarray:
-        """One number for each entry, equal for those that were encoded together."""
+    def group_ids(self) -> np.ndarray:
+        """A number for each entry, equal within a BatchNorm group, and larger for later steps."""
         return (self.table[:, _STEP] << 28) + (self.table[:, _VIEW] << 20) + self.table[:, _GROUP]
 
 
@@ -110,7 +110,7 @@ class FeatureBucket(Queue):
         on_host = [column if column is None else torch.as_tensor(column).cpu().numpy() for column in (ids, labels)]
         entries = self.describe(on_host[0], on_host[1], step, view, encoded)
         placement = self.place_entries(entries)
-        self.write(keys, upload(entries.tags(), self.device), self._uploaded(placement))
+        self.write(keys, upload(entries.tags(), self.device), placement.to(self.device))
         self.note(entries, placement)
 
     def describe(self, ids: Any, labels: Any, step: int, view: int = 0, encoded: int | None = None) -> Entries:
@@ -130,25 +130,22 @@ class FeatureBucket(Queue):
             raise ValueError(f"The bucket has room for {self.size} different ids.")
         # A repeated id writes its last key each time, so that shapes do not depend on the repeats.
         rows, slots = [last[s] for s in ids], [new[s] if s in new else self._slot_of[s] for s in ids]
-        return {"rows": np.array(rows, dtype=np.int64), "slots": np.array(slots, dtype=np.int64)}
+        return Placement(np.array(slots, dtype=np.int64), np.array(rows, dtype=np.int64))
 
     def note(self, entries: Entries, placement: Placement) -> None:
         """The host's half of `add`, once the keys are written."""
         table = self._table
-        if "moved" in placement:
-            table[placement["moved"][1]] = table[placement["moved"][0]]
-        table[placement["slots"]] = entries.table[placement.get("rows", slice(None))]
+        if placement.moved is not None:
+            table[placement.moved[1]] = table[placement.moved[0]]
+        table[placement.slots] = entries.table if placement.rows is None else entries.table[placement.rows]
         if self.address == "id":
-            self._slot_of.update(zip(entries.columns.ids.tolist(), placement["slots"].tolist()))
+            self._slot_of.update(zip(entries.columns.ids.tolist(), placement.slots.tolist()))
         self.added = len(self._slot_of) if self.address == "id" else self.added + len(entries)
 
-    def slots(self, ids: Any) -> np.ndarray:
-        """Where these samples are, in a bucket addressed by id."""
-        return np.array([self._slot_of[sample] for sample in ids.tolist()], dtype=np.int64)
-
     def lookup(self, ids: Any) -> Tensor:
-        """The rows of these samples, in a bucket addressed by id."""
-        return self.features[upload(self.slots(ids), self.device)]
+        """The features of these samples, in a bucket addressed by id."""
+        slots = np.array([self._slot_of[sample] for sample in ids.tolist()], dtype=np.int64)
+        return self.features[upload(slots, self.device)]
 
     def clear(self) -> None:
         self.added, self._slot_of = 0, dict[int, int]()
@@ -156,14 +153,14 @@ class FeatureBucket(Queue):
 
     def first_groups(self, slots: np.ndarray, count: int) -> np.ndarray:
         """All slots of the first `count` different groups that `slots` touch."""
-        cohorts = self.entries.cohorts()
+        group_ids = self.entries.group_ids()
         # No group has more than group_size entries, so this many slots reach enough groups.
-        touched, first = np.unique(cohorts[slots[: count * self.group_size]], return_index=True)
-        return np.flatnonzero(np.isin(cohorts, touched[np.argsort(first)[:count]]))
+        touched, first = np.unique(group_ids[slots[: count * self.group_size]], return_index=True)
+        return np.flatnonzero(np.isin(group_ids, touched[np.argsort(first)[:count]]))
 
     def cost(self, entries: Entries) -> int:
         """Samples to encode for these entries. A partly evicted group still costs the whole group."""
-        return len(np.unique(entries.cohorts())) * self.group_size
+        return len(np.unique(entries.group_ids())) * self.group_size
 
     def encode(self, entries: Entries, encode: Encode) -> Tensor:
         with torch.no_grad():
@@ -189,21 +186,21 @@ class FeatureBucket(Queue):
     def note_refresh(self, slots: np.ndarray, step: int) -> None:
         self._table[slots, _ENCODED] = step
 
-    def transform(self, matrix: Tensor, offset: Tensor, real: Tensor | None = None) -> None:
-        """Replace each real feature x by x @ matrix + offset. Ages stay.
+    def transform(self, matrix: Tensor, offset: Tensor, where: Tensor | None = None) -> None:
+        """Replace each stored feature x by x @ matrix + offset, or only those in the mask `where` (rows, 1). Ages stay.
 
-        A captured step cannot ask the host which rows are real, and says so in `real`, a mask (rows, 1).
+        A captured step needs the mask while the bucket fills, since it cannot ask the host how many rows are written.
         """
-        weight, each = matrix.T.contiguous(), _MAP_ROWS * (64 if on_gpu_path(self.device) else 1)
-        features = self.features[: self.written] if real is None else self.features
-        for start in range(0, len(features), each):
-            rows = features[start : start + each]
+        weight = matrix.T.contiguous()
+        block = _MAP_ROWS * (64 if on_gpu_path(self.device) else 1)
+        features = self.features[: self.written] if where is None else self.features
+        for start in range(0, len(features), block):
+            rows = features[start : start + block]
             moved = dot_rows(rows, weight).add_(offset)
             if self.normalised:
-                moved = torch.div(
-                    moved, moved.norm(dim=1, keepdim=True).clamp_min_(1e-12), out=rows if real is None else moved
-                )
-            rows.copy_(moved if real is None else torch.where(real[start : start + each], moved, rows))
+                norms = moved.norm(dim=1, keepdim=True).clamp_min_(1e-12)
+                moved = torch.div(moved, norms, out=rows if where is None else moved)
+            rows.copy_(moved if where is None else torch.where(where[start : start + block], moved, rows))
 
     def _state(self) -> dict[str, Tensor]:
         return super()._state() | {"table": torch.from_numpy(self._table)}

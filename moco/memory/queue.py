@@ -1,6 +1,7 @@
 """A circular queue of keys on the device."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +11,23 @@ from torch import Tensor, nn
 from moco.losses.logits import unit
 from moco.system.device import upload
 
-# Where new keys go: "slots"; "rows", if not each key is written once; and "moved", (2, M) slots from and to.
-Placement = dict[str, Any]
+
+@dataclass
+class Placement:
+    """Where arriving keys go. The host plans it in NumPy, and the device gets the same as tensors."""
+
+    slots: Any  # the rows of the queue to write
+    rows: Any = None  # the arriving key for each slot; None: each in turn
+    moved: Any = None  # (2, M) slots from and to, for keys that have finished waiting
+
+    def to(self, device: torch.device) -> "Placement":
+        return Placement(*(None if array is None else upload(array, device) for array in vars(self).values()))
+
+    def write(self, table: Tensor, values: Tensor, dim: int = 0) -> None:
+        if self.moved is not None:
+            origins, targets = self.moved.unbind()
+            table.index_copy_(dim, targets, table.index_select(dim, origins))
+        table.index_copy_(dim, self.slots, values if self.rows is None else values.index_select(dim, self.rows))
 
 
 class Queue(nn.Module):
@@ -21,7 +37,7 @@ class Queue(nn.Module):
     waiting ring followed by the main ring, so that both the written rows and the negatives are plain slices.
     It moves and is saved with its owner, but has no buffers for DistributedDataParallel to broadcast.
 
-    `add` is `place` on the host, `write` on the device and a count. A captured step holds only the `write`.
+    `add` is `place` on the host and then `write` on the device, so that a captured step needs only the `write`.
     """
 
     def __init__(
@@ -76,7 +92,7 @@ class Queue(nn.Module):
     def add(self, keys: Tensor, ids: Any = None) -> None:
         known = torch.full((len(keys),), -1) if ids is None else torch.as_tensor(ids, dtype=torch.int64)
         self._check(keys, known)
-        self.write(keys, upload(known, self.device)[None], self._uploaded(self.place(len(keys))))
+        self.write(keys, upload(known, self.device)[None], self.place(len(keys)).to(self.device))
         self.added += len(keys)
 
     def _check(self, keys: Tensor, ids: Any) -> None:
@@ -85,11 +101,8 @@ class Queue(nn.Module):
         if len(ids) != len(keys):
             raise ValueError(f"Keys and ids must have the same length; got {len(keys)} and {len(ids)}.")
 
-    def _uploaded(self, placement: Placement) -> Placement:
-        return {name: upload(slots, self.device) for name, slots in placement.items()}
-
     def place(self, count: int) -> Placement:
-        """For the next `count` keys. Nothing changes."""
+        """Plan where the next `count` keys go: over the oldest, once the queue is full."""
         ready = self.added + count - self.waiting  # keys with a lower serial number have waited
         oldest = max(0, ready - self.size)
 
@@ -98,16 +111,16 @@ class Queue(nn.Module):
 
         new = np.arange(max(self.added, oldest), self.added + count)
         moving = np.arange(max(oldest, self.added - self.waiting), min(self.added, ready))
-        placement = {"slots": slots(new)}
+        placement = Placement(slots(new))
         if len(new) < count:
-            placement["rows"] = new - self.added
+            placement.rows = new - self.added
         if len(moving):
-            placement["moved"] = np.stack([moving % self.waiting, slots(moving)])
+            placement.moved = np.stack([moving % self.waiting, slots(moving)])
         return placement
 
     def write(self, keys: Tensor, tags: Tensor, placement: Placement) -> None:
-        put(self.features, 0, keys.detach().to(self.features), placement)
-        put(self.tags, 1, tags, placement)
+        placement.write(self.features, keys.detach().to(self.features))
+        placement.write(self.tags, tags, dim=1)
 
     def _state(self) -> dict[str, Tensor]:
         return {"features": self.features, "tags": self.tags}
@@ -117,19 +130,16 @@ class Queue(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update(
-            {
-                prefix + name: tensor.clone(memory_format=torch.contiguous_format)
-                for name, tensor in self._state().items()
-            }
-        )
+        for name, tensor in self._state().items():
+            destination[prefix + name] = tensor.clone(memory_format=torch.contiguous_format)
         destination[prefix + "added"] = torch.tensor(self.added)
 
     def _load_from_state_dict(  # type: ignore[override]
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
         own = self._state()
-        if absent := [prefix + name for name in (*own, "added") if prefix + name not in state]:
+        absent = [prefix + name for name in (*own, "added") if prefix + name not in state]
+        if absent:
             missing += absent
             return
         if any(state[prefix + name].shape != tensor.shape for name, tensor in own.items()):
@@ -137,13 +147,3 @@ class Queue(nn.Module):
         for name, tensor in own.items():
             tensor.copy_(state[prefix + name])
         self.added = int(state[prefix + "added"])
-
-
-def put(table: Tensor, dim: int, values: Tensor, placement: Placement) -> None:
-    """Write `values` along `dim` of a table."""
-    if "moved" in placement:
-        origins, targets = placement["moved"].unbind()
-        table.index_copy_(dim, targets, table.index_select(dim, origins))
-    table.index_copy_(
-        dim, placement["slots"], values.index_select(dim, placement["rows"]) if "rows" in placement else values
-    )

@@ -71,21 +71,21 @@ def measure_drift(
     bucket: FeatureBucket,
     present: Present,
     groups: int = 8,
-    also: Callable[[np.ndarray, Tensor], dict[str, float]] | None = None,
+    extra: Callable[[np.ndarray, Tensor], dict[str, float]] | None = None,
 ) -> dict[str, float]:
     """Drift, spread and harm, from `groups` groups at evenly spaced quantiles of age. The bucket is unchanged.
 
-    `also` gives further measures from those groups' slots, ascending, and their fresh features.
+    `extra` gives further measures from those groups' slots, ascending, and their fresh features.
     """
     counted = bucket.counted
     entries = bucket.entries[counted]
     if not len(entries):
         return {}
     survey = np.linspace(0, len(entries) - 1, min(len(entries), max(_SURVEYED, groups))).astype(np.int64)
-    cohorts = entries.cohorts()
-    survey = survey[np.lexsort((cohorts[survey], entries.columns.encoded[survey]))]
+    group_ids = entries.group_ids()
+    survey = survey[np.lexsort((group_ids[survey], entries.columns.encoded[survey]))]
     picked = survey[((np.arange(groups) + 0.5) * len(survey) / groups).astype(np.int64)]
-    rows = np.flatnonzero(np.isin(cohorts, cohorts[picked]))
+    rows = np.flatnonzero(np.isin(group_ids, group_ids[picked]))
 
     stored = bucket.features[upload(counted.start + rows, bucket.device)]
     fresh = bucket.encode(entries[rows], present.encode)
@@ -96,5 +96,5 @@ def measure_drift(
         "stored_spread": float(spread(fresh)),
         **{f"drift_at_age/{b}": float(drift[bins == b].mean()) for b in np.unique(bins)},
         **_harm(present, stored, fresh),
-        **(also(counted.start + rows, fresh) if also else {}),
+        **(extra(counted.start + rows, fresh) if extra else {}),
     }

@@ -1,19 +1,27 @@
-"""Momentum contrast: queries against their keys and a queue of earlier keys."""
+"""Momentum contrast (He et al., 2020), and the memory bank that it replaced.
 
+`training/step.py` calls `forward`, steps the optimiser and calls `after_step`. The queue is in `store.py`, and the loss
+in `losses/infonce.py`. B is this rank's share of a batch of N, D the width of a projection, and K the queue's size.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from moco.distributed.collectives import gather
 from moco.errors import MocoError
-from moco.methods.batch import Batch
-from moco.methods.contrast import Contrast
-from moco.methods.keys import KeyEncoder
-from moco.methods.method import Loss, Outcome
-from moco.methods.negatives import Negatives, StoreMethod
+from moco.methods.batch import Batch, Contrast
+from moco.methods.method import Loss, Method, Outcome
+from moco.methods.refresh import StoredViews
+from moco.methods.store import QueueStore, Store
 from moco.models.encoder import Encoder
+from moco.system.device import beside
 
 
-class MoCo(StoreMethod):
-    """The loss, the key encoder and the negatives are independent.
+class MoCo(Method):
+    """`loss` is InfoNCE, SupCon, CPL or a user's. `store` is a queue, or gives the batch's other keys.
 
-    `loss` is InfoNCE, SupCon or CPL. `store` is a queue, or the batch's own keys. With `symmetric` the views swap too,
-    and `swapped` gives that direction other negatives, as two towers need.
+    With `symmetric` the views also swap roles. `swapped` gives that direction other negatives, as two towers need.
     """
 
     def __init__(
@@ -21,28 +29,119 @@ class MoCo(StoreMethod):
         encoder: Encoder,
         contrast: Contrast,
         loss: Loss,
-        key_encoder: KeyEncoder,
-        store: Negatives,
+        key_encoder: "KeyEncoder",
+        store: Store,
         symmetric: bool = False,
-        swapped: Negatives | None = None,
+        swapped: Store | None = None,
     ) -> None:
         super().__init__(encoder, contrast)
-        self.loss, self.key_encoder, self.store, self.swapped = loss, key_encoder, store, swapped
+        self.loss, self.key_encoder, self.store = loss, key_encoder, store
+        self.symmetric, self.swapped = symmetric, swapped
         self.views, self.key_views = ((0, 1), (1, 0)) if symmetric else ((0,), (1,))
 
     def forward(self, batch: Batch) -> Outcome:
-        key_pass = self.key_encoder(batch, self.store.riders(batch))  # overlaps the next line on a GPU
-        queries = [self.encode(batch, view) for view in self.views]  # each (B, D)
-        keys, shuffled, riders = key_pass()  # each (N, D), of all ranks; no gradient
-        staleness = self.store.maintain(batch, queries[0], keys[1], riders)
-        loss = self.loss(queries[0], keys[1][batch.mine], self.store.candidates(batch, keys[1]))
-        if len(queries) == 2:
-            negatives = self.swapped or self.store
-            loss = loss + self.loss(queries[1], keys[0][batch.mine], negatives.candidates(batch, keys[0]))
-        return self.outcome(batch, loss, queries[0], staleness, shuffled)
+        self.key_encoder.start(batch, self.store)  # only for speed: a GPU then encodes keys and queries at once
+        if self.symmetric:
+            return self._forward_symmetric(batch)
+        queries = self.encode(batch, view=0)  # (B, D)
+        keys = self.key_encoder(batch, view=1)  # (B, D), shuffled BatchNorm, no gradient
+        negatives = self.store.negatives(batch, queries, keys)  # (K, D), after any refresh
+        return Outcome(self.loss(queries, keys, negatives), stored=keys)
 
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
         if outcome.stored is None:
-            raise MocoError("A subclass of MoCo must pass the `stored` of MoCo's Outcome on: it holds the keys.")
-        self.key_encoder.follow()
-        self.store.add(batch, outcome.stored)
+            raise MocoError("A subclass of MoCo must pass on the `stored` of MoCo's Outcome: it holds the keys.")
+        self.key_encoder.momentum_update()
+        self.store.enqueue(batch, outcome.stored)
+
+    def _forward_symmetric(self, batch: Batch) -> Outcome:
+        """The sum of both directions, each against the same old queue."""
+        queries = {view: self.encode(batch, view) for view in (0, 1)}
+        keys = {view: self.key_encoder(batch, view) for view in (0, 1)}
+        first = self.loss(queries[0], keys[1], self.store.negatives(batch, queries[0], keys[1]))
+        second = self.loss(queries[1], keys[0], (self.swapped or self.store).candidates(batch, keys[0]))
+        return Outcome(first + second, stored=keys)
+
+
+class KeyEncoder(nn.Module):
+    """A moving average of the query encoder. At momentum 0 that is the query encoder itself, so no copy is made.
+
+    BatchNorm works on groups of consecutive samples, and key views come shuffled. So a key shares its statistics with
+    other samples than its query does, and they cannot give the positive away.
+    """
+
+    def __init__(self, query_encoder: Encoder, momentum: float) -> None:
+        super().__init__()
+        self.momentum = momentum
+        self.copy = query_encoder.momentum_copy() if momentum else None
+        self._query_encoder = (query_encoder,)  # in a tuple, to stay out of this module's state
+
+    @property
+    def encoder(self) -> Encoder:
+        return self._query_encoder[0] if self.copy is None else self.copy
+
+    def forward(self, batch: Batch, view: int) -> Tensor:
+        """This rank's keys (B, D), back in the batch's order."""
+        if view not in batch.key_views:
+            raise MocoError(f"The key encoder is asked for view {view}. Add that to the method's `key_views`.")
+        if self not in batch.held:
+            self.start(batch)
+        if callable(batch.held[self]):
+            batch.held[self] = self._unshuffle(batch, batch.held[self]())
+        return batch.held[self][view]
+
+    def momentum_update(self) -> None:
+        """key weights = momentum · key weights + (1 − momentum) · query weights"""
+        if self.copy is not None:
+            self.copy.momentum_update(self._query_encoder[0], self.momentum)
+
+    def start(self, batch: Batch, store: Store | None = None) -> None:
+        """Begin to encode every key view, on a GPU in a second stream. Views that `store` refreshes join the first."""
+        first, *others = batch.key_views
+        stored = None if store is None else store.views_to_refresh(batch)
+
+        def encode() -> dict[int, Tensor]:
+            return {first: self._encode(batch, first, stored)} | {view: self._encode(batch, view) for view in others}
+
+        # Where a BatchNorm group spans ranks, the two passes must not exchange statistics at the same time.
+        whole_groups = len(batch.key_views[first]) >= self.encoder.group_size
+        batch.held[self] = beside(encode, batch.ids.device, overlap=whole_groups)
+
+    @torch.no_grad()
+    def _encode(self, batch: Batch, view: int, stored: StoredViews | None = None) -> Tensor:
+        inputs, seeds, appended = batch.key_views[view], batch.seeds(view, shuffled=True), 0
+        if stored is not None:
+            inputs, seeds = torch.cat([inputs, stored.inputs]), np.concatenate([seeds, stored.seeds])
+            appended = len(stored.inputs)
+        return self.encoder(inputs, seeds, view, track=self.copy is not None, appended=appended)
+
+    def _unshuffle(self, batch: Batch, encoded: dict[int, Tensor]) -> dict[int, Tensor]:
+        count, keys = batch.mine.stop - batch.mine.start, {}
+        for view, shuffled in encoded.items():
+            keys[view] = batch.own_rows(gather(shuffled[:count])[batch.unshuffle[view]])
+            if len(shuffled) > count:
+                batch.refreshed = shuffled[count:]
+        return keys
+
+
+class MemoryBank(Method):
+    """One stored feature for each sample, written by the query encoder (Wu et al., 2018). There is no key encoder.
+
+    Without labels, a query's positive is its own sample's row.
+    """
+
+    views = (0,)
+
+    def __init__(self, encoder: Encoder, contrast: Contrast, loss: Loss, store: QueueStore, labelled: bool) -> None:
+        super().__init__(encoder, contrast)
+        self.loss, self.store, self.labelled = loss, store, labelled
+
+    def forward(self, batch: Batch) -> Outcome:
+        queries = self.encode(batch, view=0)
+        negatives, positives = self.store.negatives(batch, queries, keys=None), None
+        if not self.labelled:
+            negatives, positives = negatives.without_own_sample(), self.store.own_features(batch)
+        return Outcome(self.loss(queries, positives, negatives), stored=queries.detach())
+
+    def after_step(self, batch: Batch, outcome: Outcome) -> None:
+        self.store.enqueue(batch, outcome.stored)

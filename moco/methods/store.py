@@ -1,37 +1,103 @@
-"""A feature bucket at work in training: filled, refreshed, measured and offered as negatives."""
+"""Where a method gets its negatives: from the batch alone, from a queue, or from a bank. `mining.py` adds an index.
 
-from collections.abc import Sequence
-from dataclasses import replace
+A store is used four times in a step:
+
+    plan       on the host     where the new keys will go, and what to refresh
+    negatives  on the device   refresh, measure staleness, and offer what is stored
+    enqueue    on the device   write the new keys
+    note       on the host     record which samples those were
+
+The host keeps the history, so that no decision waits for a GPU.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moco.data.draws import Stream, permutation
 from moco.data.plan import Plan
 from moco.distributed.collectives import gather, my_share
-from moco.losses.candidates import Candidates
-from moco.losses.selection import Tags
-from moco.losses.tally import Metrics, matches
+from moco.errors import MocoError
+from moco.losses.candidates import Candidates, Tags
+from moco.losses.stats import Metrics, matches
 from moco.memory.bucket import Entries, FeatureBucket
+from moco.memory.queue import Placement
 from moco.memory.staleness import Present, measure_age, measure_drift
-from moco.methods.batch import Batch
-from moco.methods.contrast import Contrast
-from moco.methods.keys import Riders
-from moco.methods.method import Cover
-from moco.methods.negatives import Negatives
-from moco.methods.refresher import Refresher
+from moco.methods.batch import Array, Batch, Contrast
+from moco.methods.refresh import Refresher, RefreshPlan, StoredViews
 from moco.system.device import Stopwatch
 
-_EARLY = {factor << power for factor in (2, 3) for power in range(30)}  # 2, 3, 4, 6, 8, 12, …
+FirstViews = Iterable[tuple[Plan, Tensor]]  # view 0 of every sample of a stage, made only if read
+_EARLY_STEPS = {factor << power for factor in (2, 3) for power in range(30)}  # 2, 3, 4, 6, 8, 12, …
+_COSTS = ("refresh_samples", "refresh_seconds", "staleness_seconds", "mined")
 
 
-class Store(Negatives):
-    """It keeps the features of `views`. Each step is offered `sample` of the entries.
+@dataclass
+class StorePlan:
+    """What the host decides for one store in one step."""
 
-    Their logits shrink by `decay` for each step of age. Drift and harm are measured on `groups` groups, each `every`
-    steps. `content` is a `Planner`'s, on the device.
+    priority: Array = None  # for a random choice of negatives
+    order: Array = None  # the batch's keys in the order in which they are encoded; None: as they come
+    tags: Array = None  # their ids, labels and step
+    placement: Placement | None = None  # where they go
+    refresh: RefreshPlan | None = None
+    sample: Array = None  # the entries that `queue.sample` offers
+    filled: Array = None  # how many of the offered rows hold a key; None: all
+    size: Array = None  # how many keys are stored, on logged steps
+
+
+class Store(nn.Module):
+    """The interface, and the case of no store at all: a query's negatives are the batch's other keys."""
+
+    def __init__(self, contrast: Contrast) -> None:
+        super().__init__()
+        self.contrast = contrast
+
+    def negatives(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> Candidates:
+        """For this rank's queries and keys, each (B, D). A bank has no keys."""
+        self.update(batch, queries, keys)
+        return self.candidates(batch, keys)
+
+    def update(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> None:
+        """Refresh what is stored and measure its staleness, once in a step."""
+
+    def candidates(self, batch: Batch, keys: Any) -> Candidates:
+        priority = batch.store_plans[self].priority
+        return self.contrast.candidates(batch, batch.all_rows(keys), batch.tags, priority=priority).without_own_sample()
+
+    def enqueue(self, batch: Batch, keys: Tensor | Mapping[int, Tensor]) -> None:
+        """This rank's keys (B, D), or those of each view. Every rank stores the keys of all."""
+
+    def views_to_refresh(self, batch: Batch) -> StoredViews | None:
+        """For the key pass to encode along with its own, into `batch.refreshed`."""
+        return None
+
+    # The rest runs on the host, and is as in `Method`.
+
+    def begin_stage(self, step: int, first_views: FirstViews) -> None: ...
+
+    def plan(self, plan: Plan) -> StorePlan:
+        return StorePlan(priority=self.contrast.priority(plan.step, len(plan.ids)))
+
+    def note(self, plan: Plan) -> Metrics:
+        return {}
+
+    def measures(self, step: int) -> bool:
+        return False
+
+    def why_eager(self) -> str | None:
+        return None
+
+
+class QueueStore(Store):
+    """Keeps the keys of `views` in `bucket`: the newest, or as a bank one for each sample.
+
+    A step is offered `sample` of the entries, and their logits shrink by `decay` for each step of age. Drift is
+    measured on `groups` BatchNorm groups every `measure_every` steps. `content` maps a sample to the id of its content.
     """
 
     def __init__(
@@ -43,94 +109,113 @@ class Store(Negatives):
         *,
         sample: int | None = None,
         decay: float = 1.0,
-        every: int = 0,
+        measure_every: int = 0,
         groups: int = 8,
         content: Tensor | None = None,
     ) -> None:
         super().__init__(contrast)
         self.bucket, self.refresher, self.views = bucket, refresher, views
         self.sample = sample if sample and sample < bucket.size else None
-        self.decay, self.every, self.groups = decay, every, groups
-        # The last row answers for id −1, which is no sample.
+        self.decay, self.measure_every, self.groups = decay, measure_every, groups
+        # One more row, so that the id −1 of an empty slot maps to −1.
         self.content = None if content is None else torch.cat([content, torch.full_like(content[:1], -1)])
         self.measuring = Stopwatch(bucket.device)
 
-    @torch.no_grad()
-    def fill(self, cover: Cover, encoded: int) -> None:
-        """Start anew from these views, dated to the step `encoded`."""
-        self.bucket.clear()
-        self.refresher.restart()
-        for plan, views in cover:
-            features = gather(self.refresher.replay.encoder.again(views, plan.seeds[0][my_share(len(plan.ids))], 0))
-            self.bucket.add(features, plan.ids, plan.step, labels=plan.labels, encoded=encoded)
-
-    def plan(self, plan: Plan) -> dict[str, Any]:
-        bucket, orders = self.bucket, [(view, plan.shuffles.get(view, slice(None))) for view in self.views]
-        parts = [bucket.describe(plan.ids[order], plan.labels[order], plan.step, view) for view, order in orders]
-        entries = Entries(np.concatenate([part.table for part in parts]))
-        self._arriving = entries, bucket.place_entries(entries)
-        width = self.sample or bucket.size
-        count = min(len(bucket), width)
-        planned = {"tags": entries.tags(), "placement": self._arriving[1], "refresh": self.refresher.plan(bucket, plan)}
-        if count < width:
-            planned["filled"] = np.array(count)
-        if self.sample:
-            drawn = permutation(len(bucket), self.contrast.seed, Stream.SAMPLE, plan.step)[:width]
-            planned["sample"] = np.sort(drawn) if count == width else np.arange(width)
-        if plan.logged:
-            planned["stored"] = np.array(max(1, len(bucket)))
-        plan.eager |= self.measures(plan.step)
-        return planned | self.contrast.plan(plan.step, count, width)
-
-    def riders(self, batch: Batch) -> Riders | None:
-        return self.refresher.riders(batch)
-
-    def maintain(self, batch: Batch, queries: Tensor, keys: Tensor | None, riders: Tensor | None = None) -> Metrics:
-        bucket = self.bucket
-        metrics: Metrics = {}
-        self.refresher.refresh(bucket, batch, queries, keys, riders)
+    def update(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> None:
+        keys = None if keys is None else batch.all_rows(keys)
+        planned, metrics = batch.store_plans[self], {}
+        self.refresher.refresh(self.bucket, planned.refresh, batch, queries, keys)
         if batch.plan.eager and self.measures(batch.plan.step):
-            positives = bucket.lookup(batch.plan.ids) if keys is None else keys
-            present = Present(
-                batch.plan.step, self.refresher.replay, gather(queries.detach()), positives, self.refresher.temperature
-            )
+            positives = self.bucket.lookup(batch.plan.ids) if keys is None else keys
+            present = self.refresher.present(batch, queries, positives)
             with self.measuring.running():
-                metrics |= self._measure(batch, present)
+                metrics = self._measure_drift(batch, present)
         if batch.logged:
-            own = matches(batch.ids, bucket.tags[0, bucket.waiting :]).float().mean()
-            metrics["own_sample_share"] = own / batch.planned["stored"]
-        return metrics
+            own = matches(batch.ids, self.bucket.tags[0, self.bucket.waiting :]).float().mean()
+            batch.store_metrics.append(metrics | {"own_sample_share": own / planned.size})
 
-    def _measure(self, batch: Batch, present: Present) -> Metrics:
-        return {**measure_drift(self.bucket, present, self.groups)}
-
-    def tags_of(self, tags: Tensor) -> Tags:
-        """From columns of the bucket's own."""
-        return Tags(tags[0] if self.content is None else self.content[tags[0]], tags[1])
-
-    def candidates(self, batch: Batch, keys: Any, mask_own: bool = False) -> Candidates:
-        bucket, rows = self.bucket, batch.planned.get("sample")
+    def candidates(self, batch: Batch, keys: Any) -> Candidates:
+        bucket, planned = self.bucket, batch.store_plans[self]
         features, tags = bucket.features[bucket.waiting :], bucket.tags[:, bucket.waiting :]
-        if rows is not None:
-            features, tags = features.index_select(0, rows), tags.index_select(1, rows)
+        if planned.sample is not None:
+            features, tags = features.index_select(0, planned.sample), tags.index_select(1, planned.sample)
         candidates = self.contrast.candidates(
             batch,
             features,
-            self.tags_of(tags),
-            mask_own,
-            filled=batch.planned.get("filled"),
+            self._tags(tags),
+            filled=planned.filled,
+            priority=planned.priority,
             encoded=(tags[2], batch.step),
         )
-        return (
-            candidates
-            if self.decay == 1
-            else replace(candidates, weights=(self.decay ** candidates.ages.double()).float())
-        )
+        if self.decay == 1:
+            return candidates
+        return replace(candidates, weights=(self.decay ** candidates.ages.double()).float())
 
-    def add(self, batch: Batch, features: dict[int, Tensor]) -> None:
+    def enqueue(self, batch: Batch, keys: Tensor | Mapping[int, Tensor]) -> None:
+        planned = batch.store_plans[self]
+        if isinstance(keys, Tensor) and len(self.views) > 1:
+            raise MocoError("With method.symmetric=true, `store.enqueue` takes both views' keys: {0: …, 1: …}.")
+        each = [batch.all_rows(keys if isinstance(keys, Tensor) else keys[view]) for view in self.views]
+        arriving = torch.cat(each) if len(each) > 1 else each[0]
+        if planned.order is not None:  # a BatchNorm group stays together, so that it can be encoded again
+            arriving = arriving.index_select(0, planned.order)
         # On a GPU, divergence is noticed a few steps late. Until then it must not reach the store.
-        finite = torch.cat([features[view] for view in self.views]).nan_to_num_(0.0, 0.0, 0.0)
-        self.bucket.write(finite, batch.planned["tags"], batch.planned["placement"])
+        self.bucket.write(arriving.nan_to_num(0.0, 0.0, 0.0), planned.tags, planned.placement)
+
+    def own_features(self, batch: Batch) -> Tensor:
+        """In a bank, the rows (B, D) of this rank's samples."""
+        return self.bucket.features[batch.store_plans[self].placement.slots[batch.mine]]
+
+    def views_to_refresh(self, batch: Batch) -> StoredViews | None:
+        return self.refresher.views_for_key_pass(batch.store_plans[self].refresh)
+
+    def _tags(self, bucket_tags: Tensor) -> Tags:
+        ids, labels = bucket_tags[0], bucket_tags[1]
+        return Tags(ids if self.content is None else self.content[ids], labels)
+
+    def _measure_drift(self, batch: Batch, present: Present) -> Metrics:
+        return {**measure_drift(self.bucket, present, self.groups)}
+
+    # The rest runs on the host.
+
+    @torch.no_grad()
+    def begin_stage(self, step: int, first_views: FirstViews) -> None:
+        """A bank starts anew, from one pass over the stage's samples."""
+        if self.bucket.address != "id":
+            return
+        self.bucket.clear()
+        self.refresher.restart()
+        encoder = self.refresher.reencoder.encoder
+        for plan, inputs in first_views:
+            features = gather(encoder.reencode(inputs, plan.seeds[0][my_share(len(plan.ids))], view=0))
+            self.bucket.add(features, plan.ids, plan.step, labels=plan.labels, encoded=step - 1)
+
+    def plan(self, plan: Plan) -> StorePlan:
+        bucket, size = self.bucket, len(plan.ids)
+        orders = [plan.shuffles.get(view, np.arange(size)) for view in self.views]
+        each = [
+            bucket.describe(plan.ids[order], plan.labels[order], plan.step, view)
+            for view, order in zip(self.views, orders)
+        ]
+        self._arriving = Entries(np.concatenate([entries.table for entries in each]))
+        self._placement = bucket.place_entries(self._arriving)
+        width = self.sample or bucket.size
+        count = min(len(bucket), width)
+        planned = StorePlan(
+            priority=self.contrast.priority(plan.step, count, width),
+            tags=self._arriving.tags(),
+            placement=self._placement,
+            refresh=self.refresher.plan(bucket, plan),
+            filled=np.array(count) if count < width else None,
+            size=np.array(max(1, len(bucket))) if plan.logged else None,
+        )
+        if plan.shuffles:
+            planned.order = np.concatenate([order + index * size for index, order in enumerate(orders)])
+        if self.sample:
+            drawn = permutation(len(bucket), self.contrast.seed, Stream.SAMPLE, plan.step)[:width]
+            planned.sample = np.sort(drawn) if count == width else np.arange(width)
+        plan.eager |= self.measures(plan.step)
+        return planned
 
     def note(self, plan: Plan) -> Metrics:
         bucket = self.bucket
@@ -140,16 +225,16 @@ class Store(Negatives):
                 metrics |= measure_age(bucket, plan.step, histogram=self.measures(plan.step))
             metrics |= self.refresher.costs() | {"staleness_seconds": self.measuring.seconds}
             metrics["queue_fill"] = len(bucket.entries[bucket.counted]) / bucket.size
-        bucket.note(*self._arriving)
+        bucket.note(self._arriving, self._placement)
         return metrics
 
     def measures(self, step: int) -> bool:
-        """Also more often before the first period ends: the encoder never moves faster than then."""
-        done = step + 1
-        return self.every > 0 and (done % self.every == 0 or (done < self.every and done in _EARLY))
+        """Also more often until the first period ends, since the encoder moves fastest then."""
+        done, period = step + 1, self.measure_every
+        return period > 0 and (done % period == 0 or (done < period and done in _EARLY_STEPS))
 
-    def obstacle(self) -> str | None:
-        return self.refresher.obstacle()
+    def why_eager(self) -> str | None:
+        return self.refresher.why_eager()
 
     def get_extra_state(self) -> dict[str, Any]:
         return self.refresher.state_dict() | {"staleness_seconds": self.measuring.seconds}
@@ -157,3 +242,14 @@ class Store(Negatives):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.refresher.load_state_dict(state)
         self.measuring = Stopwatch(self.bucket.device, state["staleness_seconds"])
+
+
+def merge_metrics(each: Sequence[Metrics]) -> Metrics:
+    """Of several stores: the sum of their costs, and the mean of the rest."""
+    if len(each) == 1:
+        return each[0]
+    found: dict[str, list[Any]] = {}
+    for metrics in each:
+        for name, value in metrics.items():
+            found.setdefault(name, []).append(value)
+    return {name: sum(values) if name in _COSTS else sum(values) / len(values) for name, values in found.items()}

@@ -91,7 +91,7 @@ class GroupedBatchNorm(_BatchNorm):
 
 
 def freeze_statistics(module: nn.Module) -> None:
-    """Once grouped, these layers normalise by the statistics that they have, and keep them. Gains and biases learn."""
+    """Once grouped, these layers normalise by their running statistics and keep them. Their weights still learn."""
     for layer in module.modules():
         if isinstance(layer, _BatchNorm) and layer.track_running_stats:
             layer.frozen = True  # type: ignore[assignment]

@@ -13,7 +13,7 @@ from moco.errors import MocoError
 from moco.losses.logits import precise, unit
 from moco.models.batchnorm import GroupedBatchNorm, Grouping, group_batchnorm
 from moco.models.fused import fused
-from moco.models.pieces import in_pieces
+from moco.models.grad_cache import grad_cache
 from moco.system.private import foreach
 from moco.system.seeding import torch_seeded
 
@@ -43,7 +43,7 @@ def run_tower(tower: Tower, inputs: Tensor) -> Tensor:
     return tower(inputs)
 
 
-def _drops(layer: nn.Module) -> bool:
+def _is_random(layer: nn.Module) -> bool:
     """Dropout and stochastic depth, as torch, timm and transformers spell them, or as a trial has seen them."""
     rates = (getattr(layer, name, 0) for name in ("drop_prob", "drop_rate", "drop_path_rate", "draws_at_random"))
     return (isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0) or any(rates)
@@ -65,10 +65,10 @@ class Encoder(nn.Module):
         self.dim, self.group_size, self.normalise, self.dtype = dim, group_size, normalise, dtype
         self.grouping = Grouping()
         self.run: Run = run_tower  # for the first tower; it may be replaced by a compiled one
-        self.encoded = 0  # rows so far, stored views apart
-        self.piece: int | None = None  # the most rows that a backbone takes at once
+        self.encoded = 0  # rows so far, not counting stored views that are encoded again
+        self.micro_batch: int | None = None  # the most rows that a backbone takes at once
         group_batchnorm(self, self.grouping)
-        self._has_dropout = [any(map(_drops, tower.modules())) for tower in towers]
+        self._has_dropout = [any(map(_is_random, tower.modules())) for tower in towers]
 
     @property
     def has_dropout(self) -> bool:
@@ -80,12 +80,12 @@ class Encoder(nn.Module):
     def _autocast(self, inputs: Tensor) -> torch.autocast:
         return torch.autocast(inputs.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def limit(self, rows: int | None, share: int) -> None:
+    def set_micro_batch(self, rows: int | None, share: int) -> None:
         """Backbones take at most `rows` at once from now on. `share` is this rank's part of a batch."""
         layers = [layer for view in (0, 1) for layer in self.tower(view).backbone.modules()]
         normalises = any(isinstance(layer, GroupedBatchNorm) for layer in layers)
         if rows is None or not rows % self.group_size or not (normalises or self.has_dropout):
-            self.piece = rows
+            self.micro_batch = rows
         elif rows < share:
             raise MocoError(
                 f"train.micro_batch={rows} would cut the groups of {self.group_size} samples that share "
@@ -109,8 +109,10 @@ class Encoder(nn.Module):
                     parts.append(module(part))
             return torch.cat(parts)
 
-    def _pass_in_pieces(self, run: Run, inputs: Tensor, seeds: Seeds, view: int, total: int, each: int) -> Tensor:
-        """The head is small, and takes the whole batch. Only the replay is compiled: it is alike for every piece."""
+    def _pass_in_micro_batches(
+        self, run: Run, inputs: Tensor, seeds: Seeds, view: int, total: int, each: int
+    ) -> Tensor:
+        """The head is small, and takes the whole batch. Only `recompute` is compiled: its groups never vary."""
         tower = self.tower(view)
         backbone, head = Tower(tower.backbone, nn.Identity()), Tower(nn.Identity(), tower.head, tower.predictor)
 
@@ -118,41 +120,42 @@ class Encoder(nn.Module):
             first = rows.start // self.group_size
             return self._pass(run_tower, backbone, inputs[rows], seeds[rows], view, total, first)
 
-        def replay(rows: slice) -> Tensor:
+        def recompute(rows: slice) -> Tensor:
             self.encoded += len(inputs[rows])
             return self._pass(run, backbone, inputs[rows], seeds[rows], view, 0)
 
-        features = in_pieces(encode, replay, len(inputs), each, [inputs, *backbone.parameters()])
+        features = grad_cache(encode, recompute, len(inputs), each, [inputs, *backbone.parameters()])
         return self._pass(run_tower, head, features, seeds, view, total)
 
     def _run(self, run: Run, inputs: Tensor, seeds: Seeds, view: int, tracked: int) -> Tensor:
         """The first `tracked` rows move BatchNorm's running statistics."""
         total = math.ceil(tracked / self.group_size)
-        if self.piece and self.piece < len(inputs):
-            output = self._pass_in_pieces(run, inputs, seeds, view, total, self.piece)
+        if self.micro_batch and self.micro_batch < len(inputs):
+            output = self._pass_in_micro_batches(run, inputs, seeds, view, total, self.micro_batch)
         else:
             output = self._pass(run, self.tower(view), inputs, seeds, view, total)
         return unit(output) if self.normalise else precise(output)
 
-    def forward(self, inputs: Tensor, seeds: Seeds, view: int = 0, track: bool = True, riders: int = 0) -> Tensor:
+    def forward(self, inputs: Tensor, seeds: Seeds, view: int = 0, track: bool = True, appended: int = 0) -> Tensor:
         """Projections (N, D) in float32. `seeds` has one entry a sample; a group's dropout takes its first.
 
-        The last `riders` rows are stored views that come along to be encoded again, and leave no trace.
+        Without `track`, BatchNorm's running statistics stay. The last `appended` rows never move them.
         """
-        self.encoded += len(inputs) - riders
-        return self._run(self.run, inputs, seeds, view, track * (len(inputs) - riders))
+        count = len(inputs) - appended
+        self.encoded += count
+        return self._run(self.run, inputs, seeds, view, tracked=count if track else 0)
 
     @torch.no_grad()
-    def again(self, inputs: Tensor, seeds: Seeds, view: int) -> Tensor:
-        """Stored views on their own. They come in many shapes, so they are never compiled."""
-        return self._run(run_tower, inputs, seeds, view, 0)
+    def reencode(self, inputs: Tensor, seeds: Seeds, view: int) -> Tensor:
+        """Encode stored samples again, without gradient or BatchNorm updates. Shapes vary, so it is not compiled."""
+        return self._run(run_tower, inputs, seeds, view, tracked=0)
 
     @torch.no_grad()
     def embed(self, inputs: Tensor, view: int = 0, layer: str = "backbone") -> Tensor:
         """Features for evaluation, not normalised. Call it in evaluation mode."""
         tower = self.tower(view)
         with self._autocast(inputs):
-            features = torch.cat([tower.backbone(part) for part in inputs.split(self.piece or len(inputs))])
+            features = torch.cat([tower.backbone(part) for part in inputs.split(self.micro_batch or len(inputs))])
             return precise(tower.head(features) if layer == "head" else features)
 
     def momentum_copy(self) -> "Encoder":
@@ -163,18 +166,15 @@ class Encoder(nn.Module):
         return copy
 
     @torch.no_grad()
-    def follow(self, leader: "Encoder", pull: float | Tensor) -> None:
-        """The momentum update: `pull` is 1 − momentum.
-
-        BatchNorm's running statistics are not parameters, and stay this encoder's own.
-        """
+    def momentum_update(self, query_encoder: "Encoder", momentum: float | Tensor) -> None:
+        """Move each parameter 1 − momentum of the way to the query encoder's. Running statistics stay its own."""
         own, theirs = (
             [p for tower in encoder.towers for part in (tower.backbone, tower.head) for p in part.parameters()]  # type: ignore[union-attr]
-            for encoder in (self, leader)
+            for encoder in (self, query_encoder)
         )
-        if isinstance(pull, Tensor):  # a fused lerp takes its weight only as a number
+        if isinstance(momentum, Tensor):  # a fused lerp takes its weight only as a number
             gaps = foreach("sub", theirs, own)
-            foreach("mul_", gaps, pull)
+            foreach("mul_", gaps, (1 - momentum).float())
             foreach("add_", own, gaps)
         else:
-            foreach("lerp_", own, theirs, pull)
+            foreach("lerp_", own, theirs, 1 - momentum)

@@ -11,6 +11,11 @@ from torch import Tensor
 from moco.system.kernels import trusted
 
 
+def channels_last(tensor: Tensor) -> Tensor:
+    """For any number of dimensions."""
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 @torch.no_grad()
 def track(running_mean: Tensor, running_var: Tensor, means: Tensor, variances: Tensor, count: int, rate: float) -> None:
     """Move running statistics towards the mean of some groups' (G, C), each taken over `count` values."""
@@ -63,7 +68,7 @@ def _plain_backward(
         )
         out.copy_(own)
         torch.stack(affine, out=both)
-    return [gradient, sums[:, 0].sum(0), sums[:, 1].sum(0), *[upstream] * added]
+    return [gradient, sums[:, 0].sum(0), sums[:, 1].sum(0), *([upstream] if added else [])]
 
 
 def kernel_trial(
@@ -152,7 +157,7 @@ def grouped_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *res
         weight = input.new_ones(input.shape[1], dtype=torch.promote_types(input.dtype, torch.float32))
         bias = torch.zeros_like(weight)
     if input.is_cuda:  # the kernels' layout, which a compiler must know of
-        input = input.movedim(1, -1).contiguous().movedim(-1, 1) if input.stride(1) != 1 else input
+        input = channels_last(input) if input.stride(1) != 1 else input
     elif not input.is_contiguous(memory_format=torch.channels_last):  # with other strides, torch's `out` is wrong
         input = input.contiguous()
     return _GroupedNorm.apply(input, weight, bias, *rest)

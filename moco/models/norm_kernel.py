@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moco.models.grouped_norm import channels_last
+
 _PROGRAMS = 1024  # that sum: a few for each multiprocessor
 _TILES = 8  # for each of them at least, or adding up its lanes would cost more than reading
 
@@ -136,13 +138,9 @@ def apply_kernel(  # type: ignore[no-untyped-def]
     tl.store(output + places, result.to(output.dtype.element_ty), mask=inside)
 
 
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
 class _Pass:
     def __init__(self, input: Tensor, weight: Tensor, bias: Tensor, groups: int) -> None:
-        self.input, self.affine, self.groups, self.channels = _channels_last(input), (weight, bias), groups, len(weight)
+        self.input, self.affine, self.groups, self.channels = channels_last(input), (weight, bias), groups, len(weight)
         self.tile, self.count = layout(self.channels), input.numel() // (groups * self.channels)
         self.blocks, self.padded = triton.cdiv(self.channels, self.tile["WIDTH"]), triton.next_power_of_2(groups)
         self.found = weight.new_empty(2, groups, self.channels)
@@ -195,13 +193,13 @@ def forward(
     if running_mean is None or running_var is None:
         running_mean, running_var, tracked = weight, bias, 0  # only so that the same compiled kernel serves
     run.measure(None, (running_mean, running_var), tracked=tracked, rate=rate, eps=eps)
-    return run.apply(None if shortcut is None else _channels_last(shortcut), run.found, False, relu), run.found
+    return run.apply(None if shortcut is None else channels_last(shortcut), run.found, False, relu), run.found
 
 
 def backward(
     upstream: Tensor, input: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, output: Tensor | None, added: bool
 ) -> list[Tensor]:
-    run, upstream = _Pass(input, weight, bias, moments.shape[1]), _channels_last(upstream)
+    run, upstream = _Pass(input, weight, bias, moments.shape[1]), channels_last(upstream)
     affine, relu = (torch.empty_like(weight), torch.empty_like(bias)), output is not None and not added
     passed = torch.empty_like(run.input) if added else None
     run.measure((upstream, output if added else None, passed, moments), affine, relu)

@@ -22,9 +22,9 @@ from moco.distributed.job import Job
 from moco.errors import MocoError
 from moco.evaluation.continual import ContinualEvaluator
 from moco.evaluation.evaluator import Evaluator
-from moco.methods.bank import Bank
+from moco.methods.in_batch import TwoViews
 from moco.methods.method import Method
-from moco.methods.two_views import TwoViews
+from moco.methods.moco import MemoryBank
 from moco.models.backbones import feature_width
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
 from moco.models.fused import already_fused
@@ -86,7 +86,7 @@ def build_method(config: Config, encoder: Encoder, planner: Planner) -> Method:
         raise MocoError(f"{config.model.backbone} has no dropout, so the two views of a text would be identical.")
     part = config.method_part
     if part.traits.forms and (config.uses_bank or config.two_views):
-        part = replace(part, target=Bank if config.uses_bank else TwoViews)
+        part = replace(part, target=MemoryBank if config.uses_bank else TwoViews)
     with seeded(config.seed):
         return part.load()(**config.arguments(part, Parts(config, encoder, planner)))
 
@@ -162,7 +162,7 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     order = Order(pools, train.batch_size, config.seed, train.epochs, train.steps)
     evaluator = ContinualEvaluator(config, source, device, tasks, order) if tasks else Evaluator(config, source, device)
     encoder = build_encoder(config, source.inputs, device, initialise=not saved)
-    encoder.limit(train.micro_batch, train.batch_size // world_size())
+    encoder.set_micro_batch(train.micro_batch, train.batch_size // world_size())
     learner = build_learner(
         config, Planner(source, order, device, config.augment.grow_from), encoder, job, saved["step"] if saved else 0
     )

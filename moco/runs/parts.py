@@ -1,6 +1,7 @@
 """What a method, a loss or a policy can name as a parameter. Each is made from the settings on demand."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -10,20 +11,17 @@ import torch
 from moco.config.schema import Config
 from moco.data.plan import Planner
 from moco.errors import MocoError
-from moco.losses.answers import Answers
-from moco.losses.selection import Selection
-from moco.losses.stored import ForEachQuery
+from moco.losses.adapters import PerQueryLoss
+from moco.losses.candidates import Answers, Selection
 from moco.memory.bucket import FeatureBucket
-from moco.methods.contrast import Contrast
-from moco.methods.descriptions import Described
-from moco.methods.fresh import FreshStore
-from moco.methods.keys import KeyEncoder
+from moco.methods.batch import Contrast
+from moco.methods.in_batch import Described
 from moco.methods.method import Loss
-from moco.methods.negatives import Negatives
-from moco.methods.refresher import Refresher
-from moco.methods.replay import Replay
-from moco.methods.sides import Sides
-from moco.methods.store import Store
+from moco.methods.mining import MinedIndex
+from moco.methods.moco import KeyEncoder
+from moco.methods.pairs import Sides
+from moco.methods.refresh import Reencoder, Refresher
+from moco.methods.store import QueueStore, Store
 from moco.models.encoder import Encoder
 from moco.system.device import upload
 
@@ -39,11 +37,8 @@ class Parts:
         self.margin, self.slope, self.closeness = method.margin, method.slope, method.closeness
         self.softness, self.key_temperature = method.softness, method.key_temperature
         self.budget, self.ridge = config.refresh_budget, config.refresh.ridge
-        self.labelled, self.normalised, self._bank = (
-            bool(config.objective_has("labels")),
-            encoder.normalise,
-            config.uses_bank,
-        )
+        self.labelled, self.normalised = bool(config.objective_has("labels")), encoder.normalise
+        self._bank = config.uses_bank
         self.classes = 0 if planner.source.labels is None else int(planner.source.labels.max()) + 1
 
     @cached_property
@@ -68,58 +63,60 @@ class Parts:
             selection = replace(selection, count=None, mined=False, skip=0)
         half = self.encoder.normalise and self.encoder.dtype != torch.float32
         own_key = self.labelled and not self._bank and not config.two_views
-        return Contrast(selection, config.method.loss_scale, config.seed, half, spare=int(own_key))
+        return Contrast(selection, config.method.loss_scale, config.seed, half, extra_columns=int(own_key))
 
     @cached_property
     def loss(self) -> Loss:
         part = self._config.loss_part
         assert part
         loss = partial(part.load(), **self._config.arguments(part, self, given=3))
-        return loss if part.traits.whole else ForEachQuery(loss, str(part), check=not part.traits.capturable)
+        return loss if part.traits.whole else PerQueryLoss(loss, str(part), check=not part.traits.capturable)
 
     @cached_property
     def key_encoder(self) -> KeyEncoder:
         return KeyEncoder(self.encoder, self.momentum)
 
     @cached_property
-    def swapped(self) -> Negatives | None:
+    def swapped(self) -> Store | None:
         """A queue holds one tower's keys, so the other direction takes all of the batch's."""
         if len(self.encoder.towers) == 1 or not self._config.stores_features:
             return None
-        return Negatives(replace(self.contrast, selection=replace(self.contrast.selection, count=None)))
+        return Store(replace(self.contrast, selection=replace(self.contrast.selection, count=None)))
 
-    def _store(self, views: tuple[int, ...], filler: Encoder, shuffled: bool) -> Store:
+    def _store(self, views: tuple[int, ...], key_encoder: Encoder, shuffled: bool) -> QueueStore:
         config, planner, queue = self._config, self._planner, self._config.queue
         bucket = FeatureBucket(
             planner.source.size if self._bank else queue.size,
-            filler.dim,
+            key_encoder.dim,
             address="id" if self._bank else "fifo",
-            group_size=filler.group_size,
-            normalised=filler.normalise,
+            group_size=key_encoder.group_size,
+            normalised=key_encoder.normalise,
             init=queue.init,
             waiting=queue.delay * planner.size * len(views),
             device=self.device,
             seed=config.seed,
         )
         remake = partial(planner.remake, shuffled=shuffled)
-        replay = Replay(filler, partial(remake, size=filler.group_size), planner.size, self.device)
+        reencoder = Reencoder(key_encoder, partial(remake, size=key_encoder.group_size), planner.size, self.device)
         policy = config.policy_part.load()(**config.arguments(config.policy_part, self))
-        mining = replace(self._selection, same_label=self._selection.same_label or self.labelled)
-        fresh = partial(FreshStore, mining=mining, encoder=self.encoder, remake=partial(remake, size=1))
-        return (fresh if config.negatives.fresh else Store)(
+        make_store: Callable[..., QueueStore] = QueueStore
+        if config.negatives.fresh:
+            mining = replace(self._selection, same_label=self._selection.same_label or self.labelled)
+            make_store = partial(MinedIndex, mining=mining, query_encoder=self.encoder, remake=partial(remake, size=1))
+        return make_store(
             self.contrast,
             bucket,
-            Refresher(policy, config.refresh.every, replay, self.temperature),
+            Refresher(policy, config.refresh.every, reencoder, self.temperature),
             views,
             sample=queue.sample,
             decay=config.method.age_decay,
-            every=config.staleness.every,
+            measure_every=config.staleness.every,
             groups=config.staleness.groups,
             content=None if planner.content is None else upload(planner.content, self.device),
         )
 
     def _warn_of_repeats(self) -> None:
-        """An index passes over repeats, and is meant to hold every sample."""
+        """Not for a bank or a mined index, which are meant to hold every sample."""
         queue, samples = self._config.queue, self._planner.source.size
         if queue.size > samples and not self._bank and not self._config.negatives.fresh:
             log.warning(
@@ -130,9 +127,9 @@ class Parts:
             )
 
     @cached_property
-    def store(self) -> Negatives:
+    def store(self) -> Store:
         if not self._config.stores_features:
-            return Negatives(self.contrast)
+            return Store(self.contrast)
         self._warn_of_repeats()
         if self._bank:
             return self._store((0,), self.encoder, shuffled=False)
@@ -144,9 +141,9 @@ class Parts:
         if not self._config.stored_sides:
             return Sides()
         self._warn_of_repeats()
-        filler, lagging = self.key_encoder.encoder, self.momentum > 0
-        stores = {side: self._store((side,), filler, shuffled=lagging) for side in self._config.stored_sides}
-        return Sides(stores, self.key_encoder if lagging else None, self._config.negatives.fresh)
+        key_encoder, has_momentum = self.key_encoder.encoder, self.momentum > 0
+        stores = {side: self._store((side,), key_encoder, shuffled=has_momentum) for side in self._config.stored_sides}
+        return Sides(stores, self.key_encoder if has_momentum else None)
 
     @cached_property
     def described(self) -> Described:

@@ -1,27 +1,121 @@
-"""Runs the step: eagerly at first, and as a replayed graph once one has been shown to do the same.
+"""Runs the step: eagerly at first, and as a replayed CUDA graph once one has been shown to do the same.
 
-Steps whose inputs are described alike are of one kind: plain, logged or refreshing, with a store filling or full.
+Steps whose inputs have the same shapes are of one kind: plain, logged or refreshing, with a store filling or full.
 Each kind runs twice eagerly, is recorded on its third turn, and on its fourth is compared with an eager step from the
-same state. Only a later turn can show a number that the recording has frozen.
+same state. The comparison comes a turn later so that it exposes any Python number that the recording has frozen.
 """
 
+import gc
 import logging
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, is_dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from moco.data.inputs import Inputs, describe
 from moco.distributed.job import Job
 from moco.errors import MocoError, first_line
-from moco.training.graphs import CudaGraphs
-from moco.training.states import disagreement, on_host
+from moco.system.device import alone
 
 log = logging.getLogger("moco")
-_REHEARSED, _COMPARED = 2, 4
+_REHEARSED, _COMPARED = 2, 4  # turns
 _KINDS = 16  # kept at once
+_AHEAD = 16  # replays that may be waiting, each of which holds pinned memory
+_TOLERANCE = 0.05  # of what the step changes: a GPU adds gradients in no fixed order
+
+
+def _as_dicts(tree: Any) -> Any:
+    if is_dataclass(tree):
+        return {"": type(tree)} | _as_dicts(vars(tree))
+    return {name: _as_dicts(value) for name, value in tree.items()} if isinstance(tree, dict) else tree
+
+
+def _as_records(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    values = {name: _as_records(value) for name, value in tree.items()}
+    return values.pop("")(**values) if "" in values else values
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an earlier graph, as the garbage collector may at any time, would break a recording."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class CudaGraphs:
+    """The calls to CUDA. `Capture` decides when to make them."""
+
+    def __init__(self, device: torch.device) -> None:
+        gc.collect()  # an earlier run's graphs: freed later, they would take cuBLAS's workspace from under ours
+        # Autograd and cuBLAS remember streams, so eager steps take the one that is recorded.
+        self.device, self.stream = device, torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()  # steps never run at once, so their graphs share memory
+        self._waiting: deque[torch.cuda.Event] = deque()
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        try:
+            with torch.cuda.stream(self.stream):
+                return step()
+        finally:
+            torch.cuda.current_stream(self.device).wait_stream(self.stream)
+
+    def rehearse(self, step: Callable[[], Any]) -> tuple[Any, str | None]:
+        """Run the step, and say where it waited for the GPU. That would break a recording midway."""
+        with alone, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            before = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = self.run(step)
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        # torch has no category for this warning, only its text.
+        waits = (w for w in caught if "called a synchronizing CUDA operation" in str(w.message))
+        return result, next((f"it waits for the GPU at {wait.filename}:{wait.lineno}" for wait in waits), None)
+
+    def record(self, step: Callable[[], Any]) -> Callable[[], Any]:
+        """A function that replays the step and returns its result, always in the same tensors."""
+        graph = torch.cuda.CUDAGraph()
+        with alone, _no_collection(), torch.cuda.stream(self.stream):
+            torch.cuda.synchronize(self.device)
+            torch.cuda.empty_cache()  # a graph's pool cannot take what eager steps have left cached
+            # Other threads keep running: those that read data, and NCCL's watchdog.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = step()
+            except BaseException:
+                with suppress(RuntimeError):  # which would only say that there was an earlier error
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+
+        def replay() -> Any:
+            if len(self._waiting) == _AHEAD:
+                self._waiting.popleft().synchronize()
+            graph.replay()
+            self._waiting.append(torch.cuda.current_stream(self.device).record_event())
+            return result
+
+        return replay
+
+
+def graphs_for(device: torch.device) -> CudaGraphs | None:
+    return CudaGraphs(device) if device.type == "cuda" else None
 
 
 class Stateful(Protocol):
@@ -52,6 +146,7 @@ class Capture:
     def load(self, tree: Any) -> _Kind:
         """Put a step's inputs on the device, over those of the last step of its kind."""
         leaves: list[Any] = []
+        tree = _as_dicts(tree)
         name = describe(tree, leaves)
         kind = self._kinds[name] = self._kinds.pop(name) if name in self._kinds else _Kind(Inputs(tree, self.device))
         if len(self._kinds) > _KINDS:
@@ -65,15 +160,16 @@ class Capture:
     def __call__(self, function: Callable[[Any], Any], tree: Any, eager: bool = False) -> Any:
         """`function` of the tree's tensors. Its result holds until the next call."""
         kind, graphs = self.load(tree), self.graphs
-        step = partial(function, kind.inputs.tensors)
+        step = partial(function, _as_records(kind.inputs.tensors))
         if graphs is None:
             return step()
-        kind.turns += not eager
+        if not eager:
+            kind.turns += 1
         if eager or kind.turns < _REHEARSED:
             return graphs.run(step)
         if kind.turns == _REHEARSED:
             result, problem = graphs.rehearse(step)
-            self._agree(problem)
+            self._give_up_if(problem)
             return result
         if kind.replay is None:
             self._record(graphs, kind, step)
@@ -90,7 +186,7 @@ class Capture:
         except Exception as error:  # a driver, a library or a user's layer can refuse in any way
             problem = f"recording it failed ({first_line(error)})"
         self.state.load_state_dict(before)
-        self._agree(problem)
+        self._give_up_if(problem)
 
     def _compare(self, graphs: CudaGraphs, replay: Callable[[], Any], step: Callable[[], Any]) -> Any:
         before = on_host(self.state.state_dict())
@@ -99,11 +195,11 @@ class Capture:
         self.state.load_state_dict(before)
         result = graphs.run(step)
         part = disagreement(before, on_host(self.state.state_dict()), found)
-        self._agree(part and f"a replay left {part} otherwise than an eager step")
+        self._give_up_if(part and f"a replay and an eager step differ in {part}")
         return result
 
-    def _agree(self, problem: str | None) -> None:
-        """Ranks give up together: they must go on taking the same number of steps."""
+    def _give_up_if(self, problem: str | None) -> None:
+        """Ranks give up together: they must all take the same number of steps."""
         if self.job.largest(int(problem is not None)):
             self.give_up(problem or "it failed on another rank")
 
@@ -119,3 +215,41 @@ class Capture:
         if self.graphs is not None:
             log.warning("The step runs eagerly, not as a CUDA graph: %s.", reason)
         self.graphs, self._kinds = None, {}
+
+
+def on_host(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: on_host(value) for name, value in state.items()}
+    return state.detach().to("cpu", copy=True) if isinstance(state, Tensor) else state
+
+
+def _by_owner(state: dict[str, Any]) -> dict[str, list[Tensor]]:
+    """Tensors grouped as `method.encoder` and so on, since a single tensor's change can be all rounding error."""
+    parts: dict[str, list[Tensor]] = defaultdict(list)
+    for owner, content in state.items():
+        for name, value in content.items() if isinstance(content, dict) else ():
+            leaves: list[Tensor] = []
+            describe(value, leaves)
+            for leaf in leaves:
+                parts[f"{owner}.{str(name).partition('.')[0]}"].append(leaf)
+    return parts
+
+
+def disagreement(
+    before: dict[str, Any], expected: dict[str, Any], found: dict[str, Any], exactly: bool = False
+) -> str | None:
+    """Of two results of one step from the state `before`: the first part in which they differ."""
+    first, wanted, got = map(_by_owner, (before, expected, found))
+    for name in wanted:
+        error = change = 0.0
+        for start, one, other in zip_longest(first[name], wanted[name], got[name]):
+            if one is None or other is None or one.shape != other.shape:
+                return name
+            if not one.is_floating_point():
+                error += 0.0 if torch.equal(one, other) else float("inf")
+            else:
+                error += float((other - one).square().sum())
+                change += float((one - start if start is not None and start.shape == one.shape else one).square().sum())
+        if not error <= (0 if exactly else _TOLERANCE**2 * change):
+            return name
+    return None

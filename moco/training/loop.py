@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from moco.data.plan import Plan
@@ -12,10 +12,40 @@ from moco.errors import MocoError, Stopped
 from moco.evaluation.evaluator import Evaluator
 from moco.system.device import Stopwatch
 from moco.system.signals import StopRequest
-from moco.training.pace import Pace
 from moco.training.step import Learner
 
 Row = dict[str, Any]
+_WARM_UP_STEPS = 5  # of each launch
+
+
+@dataclass
+class Pace:
+    """Throughput of training steps alone: evaluation, checkpoints and warm-up are left out."""
+
+    seconds: float = 0.0
+    warm_seconds: float = 0.0
+    warm_samples: int = 0
+    samples: int = 0
+
+    def __post_init__(self) -> None:
+        self._steps = 0
+        self._window, self._waited = (0, 0.0), 0.0  # samples and seconds since the last row, and the wait until then
+
+    def add(self, samples: int, seconds: float) -> None:
+        self._steps += 1
+        self.samples, self.seconds = self.samples + samples, self.seconds + seconds
+        if self._steps > _WARM_UP_STEPS:
+            self.warm_samples, self.warm_seconds = self.warm_samples + samples, self.warm_seconds + seconds
+        self._window = (self._window[0] + samples, self._window[1] + seconds)
+
+    def since_last_row(self, waited_in_all: float) -> dict[str, float]:
+        (samples, seconds), self._window = self._window, (0, 0.0)
+        waited, self._waited = waited_in_all - self._waited, waited_in_all
+        return {"samples_per_second": samples / seconds, "data_wait": waited / seconds, "train_seconds": self.seconds}
+
+    def overall(self) -> dict[str, float]:
+        rate = self.warm_samples / self.warm_seconds if self.warm_samples else self.samples / self.seconds
+        return {"samples_per_second": rate, "train_seconds": self.seconds}
 
 
 class Trainer:
@@ -50,7 +80,8 @@ class Trainer:
         with StopRequest() as request:
 
             def poll() -> None:
-                if number := self.job.largest(request.signal):  # every rank stops at the same point
+                number = self.job.largest(request.signal)  # every rank stops at the same point
+                if number:
                     self.learner.check()
                     save()
                     raise Stopped(f"Stopped and saved at step {self.step}. The same command continues.", number)
@@ -61,7 +92,10 @@ class Trainer:
                     keep()
 
             if self.step == 0 or unsaved:
-                (keep if keep and self._pending is None else save)()
+                if keep and self._pending is None:
+                    keep()
+                else:
+                    save()
             flush()
             plans = self.learner.plans(range(self.step, self.order.steps))
             while self.step < self.order.steps:
@@ -98,7 +132,7 @@ class Trainer:
             self._pending = {"step": done, **metrics, **self.pace.since_last_row(self._waiting.seconds)}
 
     def _flush(self, record: Callable[[Row, Row], None], poll: Callable[[], None]) -> bool:
-        """Whether it evaluated."""
+        """Record the pending row, after an evaluation if one is due. Returns whether it was."""
         if self._pending is None:
             return False
         evaluated = self.step in self._evaluated

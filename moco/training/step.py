@@ -1,6 +1,7 @@
-"""One optimisation step, and the state that it changes."""
+"""One training step: plan it on the host, make the batch, take the loss, update the weights and then the store."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,31 +11,32 @@ from torch import Tensor
 
 from moco.data.draws import Stream, hashed
 from moco.data.plan import Plan, Planner
-from moco.distributed.collectives import average_in_place, copy_from_leader, total, world_size
+from moco.distributed.collectives import average_in_place, broadcast, gather, total, world_size
 from moco.distributed.job import Job
 from moco.errors import MocoError
-from moco.methods.batch import Make, assemble, batch_inputs
+from moco.losses.logits import spread
+from moco.methods.batch import Array, Batch, BatchInputs, MakeView
 from moco.methods.method import Method, Outcome
+from moco.methods.store import merge_metrics
 from moco.models.batchnorm import running_statistics
 from moco.models.encoder import Encoder
 from moco.system.seeding import not_repeating, seeded
-from moco.training.capture import Capture
-from moco.training.graphs import graphs_for
+from moco.training.capture import Capture, disagreement, graphs_for, on_host
 from moco.training.optimizer import Optimizer
-from moco.training.states import disagreement, on_host
+
+_CHECKED_STEPS = (0, 2)  # of a launch; by the third, a store has something to refresh
 
 
-def divergence(step: int, what: str) -> MocoError:
-    return MocoError(
-        f"Training diverged at step {step}: {what} not finite. The last good checkpoint is kept. "
-        "Try a lower train.lr, a higher method.temperature or train.precision=fp32."
-    )
+@dataclass
+class StepInputs:
+    batch: BatchInputs
+    learning_rates: Array
 
 
 class Learner:
-    """`rate` gives a step's rates: the head's and the backbone's. `graph` is auto, True or False, as `train.graph` is.
+    """A method with its optimiser. `rate` gives a step's learning rates, and `graph` is `train.graph`.
 
-    `foreign` names parts of the step that are not known to be capturable. With any, each step is eager and seeded.
+    `foreign` names a user's parts that are not known to be capturable. With any, each step is eager and seeded.
     """
 
     def __init__(
@@ -42,54 +44,89 @@ class Learner:
         method: Method,
         planner: Planner,
         optimizer: Optimizer,
-        rate: Callable[[int], tuple[float, float]],
+        rate: Callable[[int], Sequence[float]],
         job: Job,
         graph: str | bool = "auto",
         foreign: Sequence[str] = (),
     ) -> None:
         self.method, self.planner, self.optimizer, self.rate = method, planner, optimizer, rate
-        self.device, self.foreign, self._taken = planner.device, foreign, 0
-        self.make: Make = planner.source.make  # it may be replaced by a compiled one
-        self.passes: float | None = None  # of an encoder for each sample, as counted in a step
+        self.device, self.foreign = planner.device, foreign
+        self.make: MakeView = planner.source.make  # it may be replaced by a compiled one
+        self.passes: float | None = None  # through an encoder for each sample, as counted in a step
+        self._taken = 0  # steps of this launch
         self._encoders = [module for module in method.modules() if isinstance(module, Encoder)]
         self._statistics = running_statistics(method)
         self._diverged_at = torch.zeros((), dtype=torch.int64, device=self.device)  # 0: not yet
-        copy_from_leader(list(method.parameters()))
+        broadcast(list(method.parameters()))
         self.capture = Capture(self, self.device, graphs_for(self.device) if graph else None, graph is True, job)
-        if obstacle := self._obstacle():
-            self.capture.give_up(obstacle)
+        reason = self._why_eager()
+        if reason:
+            self.capture.give_up(reason)
 
-    def _obstacle(self) -> str | None:
-        if self.capture.graphs is None:
-            return "graphs need a GPU"
-        if any(spec["kind"] == "text" for spec in self.planner.source.inputs):
-            return "text models read their masks on the host"
-        return f"{self.foreign[0]} is not registered as capturable" if self.foreign else self.method.obstacle()
+    def plans(self, steps: range) -> Iterator[Plan]:
+        """Each step's samples, shuffles and augmentations."""
+        return self.planner.plans(steps, self.method.views, self.method.key_views)
 
-    def _step(self, plan: Plan, inputs: dict[str, Any]) -> Outcome:
-        """The step itself: a function of `inputs` and of state that stays where it is. A graph replays it."""
-        before = sum(encoder.encoded for encoder in self._encoders)
-        batch = assemble(plan, inputs, self.make)
-        outcome: Outcome = self.method(batch)
-        if not isinstance(outcome, Outcome) or outcome.loss.ndim:
-            raise MocoError(f"{type(self.method).__name__}.forward must return an Outcome whose loss is one number.")
-        self.optimizer.step(outcome.loss, inputs["rate"])
+    def step(self, plan: Plan) -> Outcome:
+        """The host's part of a step. The outcome holds until the next."""
+        stage = self.planner.order.stage(plan.step)
+        if plan.step == stage.steps.start:
+            self.method.begin_stage(plan.step, self.planner.first_views(stage.cover))
+        rates = self.rate(plan.step)
+        inputs = StepInputs(self.method.batch_inputs(plan), np.array(rates, dtype=np.float32))
+        device_step = self._seeded_step if self.foreign else self._device_step
+        outcome = self.capture(partial(device_step, plan), inputs, plan.eager)  # uploads, then runs or replays
+        self._taken += 1
+        if self.device.type == "cpu":  # a GPU is asked only at logged steps, and before each checkpoint
+            self.check()
+        return Outcome(outcome.loss, outcome.metrics | self.method.note(plan) | {"lr": rates[0]})
+
+    def _device_step(self, plan: Plan, inputs: StepInputs) -> Outcome:
+        """The device's part. It reads nothing back and updates all state in place, so a CUDA graph can replay it."""
+        encoded = self._encoded()
+        batch = Batch.assemble(plan, inputs.batch, self.make)
+        outcome = self.forward(batch)
+        self.optimizer.step(outcome.loss, inputs.learning_rates)  # backward, mean over ranks, update
         self.method.after_step(batch, outcome)
         average_in_place(self._statistics)
         loss = outcome.loss.detach()
         self._diverged_at += (batch.step + 1) * (~loss.isfinite() & (self._diverged_at == 0))
-        self.passes = (sum(encoder.encoded for encoder in self._encoders) - before) * world_size() / len(plan.ids)
+        self.passes = (self._encoded() - encoded) * world_size() / len(plan.ids)
         return Outcome(loss, {name: v.detach() if isinstance(v, Tensor) else v for name, v in outcome.metrics.items()})
 
-    def _foreign_step(self, plan: Plan, inputs: dict[str, Any]) -> Outcome:
-        """The first is taken twice, and so is the third, by when a store has something to refresh."""
+    def forward(self, batch: Batch) -> Outcome:
+        """The method's outcome, with its loss scaled and with the metrics that every method gets."""
+        method, scale = self.method, self.method.contrast.scale
+        outcome = method(batch)
+        if not isinstance(outcome, Outcome) or outcome.loss.ndim:
+            raise MocoError(f"{type(method).__name__}.forward must return an Outcome whose loss is one number.")
+        metrics = {}
+        if batch.stats is not None:
+            metrics = batch.stats.metrics(scale) | {"spread": self._spread(batch)} | merge_metrics(batch.store_metrics)
+            metrics |= outcome.metrics
+        return replace(outcome, loss=outcome.loss if scale == 1 else scale * outcome.loss, metrics=metrics)
+
+    def _spread(self, batch: Batch) -> Tensor:
+        queries = batch.queries
+        if queries is None:  # the method has not used `encode`
+            view = next(iter(batch.views))
+            queries = self.method.encoder.reencode(batch.views[view], batch.seeds(view), view)
+        return spread(gather(queries.detach()))
+
+    def _encoded(self) -> int:
+        return sum(encoder.encoded for encoder in self._encoders)
+
+    def _seed(self, step: int) -> int:
+        return int(hashed(self.planner.seed, Stream.FOREIGN, step)[0])
+
+    def _seeded_step(self, plan: Plan, inputs: StepInputs) -> Outcome:
+        """For parts that may draw at random. Two early steps are taken twice, to see that they repeat."""
 
         def take() -> Outcome:
-            with seeded(int(hashed(self.planner.seed, Stream.FOREIGN, plan.step)[0]), self.device):
-                return self._step(plan, inputs)
+            with seeded(self._seed(plan.step), self.device):
+                return self._device_step(plan, inputs)
 
-        self._taken += 1
-        if self._taken not in (1, 3):
+        if self._taken not in _CHECKED_STEPS:
             return take()
         before = on_host(self.state_dict())
         take()
@@ -101,23 +138,17 @@ class Learner:
             raise not_repeating(" or ".join(self.foreign))
         return outcome
 
-    def step(self, plan: Plan) -> Outcome:
-        """The host's work around a step. The outcome holds until the next."""
-        stage = self.planner.order.stage(plan.step)
-        if plan.step == stage.steps.start:
-            self.method.begin(plan.step, self.planner.first_views(stage.cover))
-        rate = self.rate(plan.step)
-        inputs = batch_inputs(plan, self.method.plan(plan)) | {"rate": np.array(rate, dtype=np.float32)}
-        outcome = self.capture(partial(self._foreign_step if self.foreign else self._step, plan), inputs, plan.eager)
-        if self.device.type == "cpu":  # a GPU is asked only at logged steps, and before each checkpoint
-            self.check()
-        return Outcome(outcome.loss, outcome.metrics | self.method.note(plan) | {"lr": rate[0]})
-
-    def plans(self, steps: range) -> Iterator[Plan]:
-        return self.planner.plans(steps, self.method.views, self.method.key_views)
+    def _why_eager(self) -> str | None:
+        if self.capture.graphs is None:
+            return "graphs need a GPU"
+        if any(spec["kind"] == "text" for spec in self.planner.source.inputs):
+            return "text models read their masks on the host"
+        return f"{self.foreign[0]} is not registered as capturable" if self.foreign else self.method.why_eager()
 
     def check(self) -> None:
-        if step := int(self._diverged_at):
+        """Raises if a loss so far was not finite. This waits for the device."""
+        step = int(self._diverged_at)
+        if step:
             raise divergence(step, "the loss is")
 
     def read(self, outcome: Outcome) -> dict[str, float]:
@@ -135,3 +166,10 @@ class Learner:
         self.method.load_state_dict(state["method"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.passes = state["passes"]
+
+
+def divergence(step: int, what: str) -> MocoError:
+    return MocoError(
+        f"Training diverged at step {step}: {what} not finite. The last good checkpoint is kept. "
+        "Try a lower train.lr, a higher method.temperature or train.precision=fp32."
+    )

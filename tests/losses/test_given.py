@@ -3,11 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moco.losses.candidates import Candidates
-from moco.losses.given import against_given
-from moco.losses.in_batch import in_batch
-from moco.losses.selection import Selection, Tags
-from moco.losses.tally import Log
+from moco.losses.candidates import Candidates, Selection, Tags
+from moco.losses.in_batch import against_given, in_batch
+from moco.losses.stats import LossStats
 
 
 @pytest.mark.parametrize("choice", [{}, {"count": 3}, {"count": 2, "mined": True, "positive_margin": 0.1}])
@@ -18,9 +16,9 @@ def test_it_is_the_whole_matrix_with_the_batchs_keys_masked(choice):
     both = Candidates(
         features, tags, tags[own], Selection(True, **choice), torch.tensor(18), own=own, priority=priority
     )
-    ours, whole = replace(both, log=Log(True)), replace(both, log=Log(True), offered=both.rows >= 8)
+    ours, whole = replace(both, stats=LossStats(True)), replace(both, stats=LossStats(True), offered=both.rows >= 8)
     found = [
-        (loss, torch.autograd.grad(loss, (queries, features)), candidates.log.metrics(1))
+        (loss, torch.autograd.grad(loss, (queries, features)), candidates.stats.metrics(1))
         for loss, candidates in ((against_given(queries, ours, 8, 0.5), ours), (in_batch(queries, whole, 0.5), whole))
     ]
     torch.testing.assert_close(*found)

@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moco import Queue, info_nce
+from moco import Queue, info_nce, plain_info_nce
 from moco.losses import tiles
-from moco.losses.candidates import Candidates
+from moco.losses.candidates import Candidates, Selection, Tags
 from moco.losses.logits import spread, unit
-from moco.losses.selection import Selection, Tags
 
 
 def textbook(queries, keys, negatives, temperature, ids=None, negative_ids=None, weights=None):
@@ -42,6 +41,7 @@ def assert_matches_textbook(loss, tensors, temperature, options, tolerance):
 def test_value_and_gradient_match_the_textbook_across_tiles(monkeypatch, dtype, tolerance, temperature, count):
     monkeypatch.setattr(tiles, "_CPU_TILE_ELEMENTS", 1)
     tensors, options = problem(13, count, dtype=dtype)
+    assert_matches_textbook(plain_info_nce, tensors, temperature, {}, tolerance)
     assert_matches_textbook(info_nce, tensors, temperature, {}, tolerance)
     assert_matches_textbook(info_nce, tensors, temperature, options, tolerance)
 

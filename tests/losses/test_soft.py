@@ -3,9 +3,8 @@ import math
 import torch
 import torch.nn.functional as F
 
-from moco.losses import soft, tiles
-from moco.losses.candidates import Candidates
-from moco.losses.selection import Selection, Tags
+from moco.losses import infonce, tiles
+from moco.losses.candidates import Candidates, Selection, Tags
 
 
 def problem(filled):
@@ -20,11 +19,11 @@ def test_soft_targets_in_tiles_are_the_cross_entropy_of_the_whole_matrix(monkeyp
     logits, ranked = ((x @ candidates.features.T).masked_fill(~candidates.allowed, -1e9) for x in (queries, keys))
     logits = torch.cat([(queries * keys).sum(1, keepdim=True), logits], 1)
     expected = F.cross_entropy(logits / 0.1, F.pad(0.3 * (ranked / 0.05).softmax(1), (1, 0), value=0.7))
-    found = soft.sce(queries, keys, candidates, 0.1, 0.05, 0.3)
+    found = infonce.sce(queries, keys, candidates, 0.1, 0.05, 0.3)
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss, queries)] for loss in (found, expected)))
 
 
 def test_an_empty_queue_gives_no_loss_and_no_gradient():
     queries, keys, candidates = problem(0)
-    loss = soft.sce(queries, keys, candidates, 0.1, 0.05, 0.3)
+    loss = infonce.sce(queries, keys, candidates, 0.1, 0.05, 0.3)
     assert math.isclose(loss.item(), 0, abs_tol=1e-12) and torch.autograd.grad(loss, queries)[0].abs().max() < 1e-12

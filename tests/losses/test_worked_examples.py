@@ -7,8 +7,7 @@ import torch
 from pytorch_metric_learning import losses as reference
 
 from moco import clip_loss, conpl, cpl, description_loss, in_batch, info_nce, moco_v3_loss, nt_xent, supcon
-from moco.losses.candidates import Candidates
-from moco.losses.selection import Selection, Tags, highest
+from moco.losses.candidates import Candidates, Selection, Tags, highest
 
 POINTS = dict(zip("ABCDEFGH", [(1, 0), (0.8, 0.6), (0.6, 0.8), (0, 1), (-0.6, 0.8), (-1, 0), (0.8, -0.6), (0.6, -0.8)]))
 

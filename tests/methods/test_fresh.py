@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from moco.errors import MocoError
-from moco.losses.selection import Selection, Tags
+from moco.losses.candidates import Selection, Tags
 from tests.fixtures import WORDS, text_model, write_csv
 from tests.helpers import batch_at, config, take_steps, trainer
 from tests.methods.cases import FRESH, MINING
@@ -65,7 +65,7 @@ def test_the_loss_and_its_gradient_are_those_of_the_batch_and_the_hardest_encode
     twins = F.pad((batch.ids[:, None] // 2 == batch.ids // 2).fill_diagonal_(False), (0, len(slots)))
     expected = F.cross_entropy(logits.masked_fill(twins, -torch.inf), torch.arange(8))
 
-    outcome, learnt = method(batch), [p for p in method.parameters() if p.requires_grad]
+    outcome, learnt = built.learner.forward(batch), [p for p in method.parameters() if p.requires_grad]
     torch.testing.assert_close(outcome.loss, expected)
     torch.testing.assert_close(*(torch.autograd.grad(loss, learnt) for loss in (outcome.loss, expected)))
     assert not torch.allclose(before[slots], negatives, atol=1e-4)
@@ -84,7 +84,7 @@ def test_the_share_of_the_truly_hardest_is_that_of_a_search_by_hand(texts):
     fresh = encoded(built, bucket.entries.ids.tolist(), 1).detach()
     found, wanted = (search(built, batch, queries, features, 2) for features in (bucket.features, fresh))
     share = sum(len({*one} & {*other}) for one, other in zip(found, wanted)) / 16
-    assert 0 < share < 1 and method(batch).metrics["index_recall"] == pytest.approx(share)
+    assert 0 < share < 1 and built.learner.forward(batch).metrics["index_recall"] == pytest.approx(share)
 
 
 def test_an_index_without_staleness_finds_them_all(texts):
@@ -103,7 +103,7 @@ def test_images_are_mined_in_the_view_that_was_stored_and_never_from_the_own_cla
     remake, store.remake = store.remake, lambda origins: asked.append(remake(origins)) or asked[-1]
     built.learner.method(batch)
     again = store.bucket.entries[(store.bucket.entries.encoded == 3).numpy()]
-    inputs, _, _, pick = store.refresher.replay.prepare(again)
+    (inputs, _, _), pick = store.refresher.reencoder.prepare(again)
     assert {view.numpy().tobytes() for part, _ in asked for view in part} == {v.numpy().tobytes() for v in inputs[pick]}
     assert store.mining.same_label and len(again) > 8
 

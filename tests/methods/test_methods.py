@@ -68,9 +68,7 @@ def test_in_batch_methods_are_their_plain_functions():
         "simclr": lambda m, b, z: moco.nt_xent(*z, 0.2),
         "pairs": lambda m, b, z: moco.in_batch(*z, 0.2),
         "clip": lambda m, b, z: moco.clip_loss(*z, m.log_scale),
-        "supcon method.loss_scale=2 method.momentum=0": lambda m, b, z: (
-            2 * moco.supcon(torch.cat(z), b.tags.labels.repeat(2), 0.2)
-        ),
+        "supcon method.momentum=0": lambda m, b, z: moco.supcon(torch.cat(z), b.tags.labels.repeat(2), 0.2),
         "supcon": lambda m, b, z: moco.supcon(z[0], b.tags.labels, 0.2, keys_of(m, b, 1), b.tags.labels),
         "moco": lambda m, b, z: moco.in_batch(z[0], keys_of(m, b, 1), 0.2),
         "moco_v3": lambda m, b, z: moco.moco_v3_loss(z, [m.key_encoder(b.views[v], b.seeds(v)) for v in (0, 1)], 0.2),
@@ -78,6 +76,11 @@ def test_in_batch_methods_are_their_plain_functions():
     for name, plain in expected.items():
         method, batch, views = after_warm_up(f"method.name={name} negatives.strategy=batch", steps=2)
         torch.testing.assert_close(method(batch).loss, plain(method, batch, views), msg=name)
+
+
+def test_the_loss_scale_multiplies_the_loss_and_its_chance_level():
+    plain, scaled = (take_steps(trainer(f"train.lr=0 method.loss_scale={scale}"), 2)[1] for scale in (1, 2))
+    assert [scaled["loss"], scaled["chance"]] == pytest.approx([2 * plain["loss"], 2 * plain["chance"]])
 
 
 def test_bank_methods_are_their_plain_functions():
@@ -127,7 +130,8 @@ def test_strategies_use_an_equal_count_after_filtering(name):
 def test_similarity_filters_remove_what_they_log():
     method, batch, views = after_warm_up("negatives.max_similarity=0.5 negatives.positive_margin=0.1")
     similarity, positive = views[0] @ method.store.bucket.negatives.T, (views[0] * keys_of(method, batch, 1)).sum(1)
-    metrics = method(batch).metrics
+    method(batch)
+    metrics = batch.stats.metrics(1)
     assert 0 < metrics["removed_by_similarity"] == pytest.approx((similarity > 0.5).float().mean())
     assert 0 < metrics["removed_by_margin"] == pytest.approx((similarity > positive[:, None] - 0.1).float().mean())
 

@@ -50,7 +50,9 @@ def test_a_refresh_touches_no_statistic_random_stream_id_or_eviction_order(polic
         return deepcopy([dict(method.named_buffers()), torch.get_rng_state(), bucket.ids, origins, bucket.added])
 
     before, features = untouchable(), bucket.features.clone()
-    encoded = method.store.refresher.policy.refresh(bucket, Present(4, method.store.refresher.replay, keys, keys, 0.2))
+    encoded = method.store.refresher.policy.refresh(
+        bucket, Present(4, method.store.refresher.reencoder, keys, keys, 0.2)
+    )
     assert_identical(before, untouchable())
     changed = (bucket.features != features).any(1)
     assert changed.any() and encoded == {"full": 80, "moments": 0}.get(policy, 16)

@@ -56,15 +56,15 @@ def test_dropout_is_replayed_by_group_and_leaves_the_global_generator_alone():
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
 
 
-@pytest.mark.parametrize("pull", [0.1, torch.tensor(0.1)])
-def test_the_momentum_update_averages_parameters_and_not_running_statistics(pull):
+@pytest.mark.parametrize("momentum", [0.9, torch.tensor(0.9)])
+def test_the_momentum_update_averages_parameters_and_not_running_statistics(momentum):
     query = encoder()
     key = query.momentum_copy()
     before = deepcopy(key.state_dict())
     query(torch.randn(16, 3, 32, 32), SEEDS)
     for parameter in query.parameters():
         parameter.data += 1
-    key.follow(query, pull)
+    key.momentum_update(query, momentum)
     for name, parameter in key.named_parameters():
         torch.testing.assert_close(parameter, before[name] + 0.1)
     assert all(torch.equal(buffer, before[name]) for name, buffer in key.named_buffers())

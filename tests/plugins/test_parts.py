@@ -232,7 +232,7 @@ def test_the_example_losses_against_infonce():
         built.learner.load_state_dict(source.learner.state_dict())
         batch, method = batch_at(built, 2), built.learner.method
         query, key = method.encode(batch, 0)[:1].detach(), method.encode(batch, 1)[:1].detach()
-        batch.mine, batch.log = slice(0, 1), None
+        batch.mine, batch.stats = slice(0, 1), None
         return float(method.loss(query, key, method.store.candidates(batch, None)))
 
     plain = loss("")

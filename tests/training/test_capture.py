@@ -67,7 +67,7 @@ def frozen_number(monkeypatch):
 
     original = MoCo.after_step
     monkeypatch.setattr(MoCo, "after_step", after_step)
-    return "a replay left method.key_encoder otherwise"
+    return "a replay and an eager step differ in method.key_encoder"
 
 
 def read_back(monkeypatch):

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from moco.methods.batch import assemble, batch_inputs
+from moco.methods.batch import Batch
 from moco.runs.build import _compiles
 from tests.data.test_augment import EVERYTHING
-from tests.helpers import take_steps, trainer
+from tests.helpers import take_steps, trainer, uploaded_inputs
 from tests.recording import take_gpu_path
 from tests.training.test_capture import CAPTURED
 
@@ -54,11 +54,11 @@ def test_a_logged_step_traces_with_no_graph_break(name):
     learner = (built := trainer(CAPTURED[name], "staleness.every=0")).learner
     take_steps(built, 2)
     plan, method = next(learner.plans(range(2, 3))), learner.method
-    inputs = learner.capture.load(batch_inputs(plan, method.plan(plan))).inputs.tensors
+    inputs = uploaded_inputs(learner, plan)
 
     def step(inputs):
-        batch = assemble(plan, inputs, learner.make)
-        outcome = method(batch)
+        batch = Batch.assemble(plan, inputs, learner.make)
+        outcome = learner.forward(batch)
         method.after_step(batch, outcome)
         return outcome.loss
 

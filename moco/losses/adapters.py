@@ -1,4 +1,4 @@
-"""The losses that `method.loss` names, in the form that all of them have: queries, their keys and candidates.
+"""Labelled losses and a user's own, adapted to the call that a method makes: `loss(queries, keys, candidates)`.
 
 A labelled loss on a bank or on both views has no keys.
 """
@@ -13,14 +13,8 @@ from torch import Tensor
 from moco.errors import MocoError
 from moco.losses import infonce, labelled
 from moco.losses.candidates import Candidates
-from moco.losses.in_batch import against_learning
 from moco.losses.logits import products
 from moco.system.seeding import repeated, seeded
-
-
-def info_nce(queries: Tensor, keys: Tensor, candidates: Candidates, temperature: float) -> Tensor:
-    loss = against_learning if candidates.features.requires_grad else infonce.info_nce
-    return loss(queries, keys, candidates, temperature)
 
 
 def supcon(queries: Tensor, keys: Any, candidates: Candidates, temperature: float) -> Tensor:
@@ -39,13 +33,13 @@ def conpl(
 
 
 @torch.no_grad()
-def _chosen(queries: Tensor, keys: Any, candidates: Candidates) -> Candidates:
-    """For a loss that reads only `allowed`: with the filters by similarity and the count applied too, and logged."""
-    selection, log = candidates.selection, candidates.log
-    if log is not None and keys is not None:
-        infonce.info_nce(queries, keys, candidates, 1.0)
-        log.forget("chance")  # it is InfoNCE's
-    if selection.max_similarity is selection.positive_margin is selection.count is None:
+def _selected(queries: Tensor, keys: Any, candidates: Candidates) -> Candidates:
+    """Apply and log the selection on behalf of a loss that only reads `allowed`."""
+    selection, stats = candidates.selection, candidates.stats
+    if stats is not None and keys is not None:
+        infonce.info_nce(queries, keys, candidates, 1.0)  # for the counts that it records
+        stats.discard("chance")  # which would be InfoNCE's
+    if not selection.needs_similarities:
         return candidates
     similarity = products(queries, candidates.features)
     positive = similarity.amax(1) if keys is None else (queries * keys).sum(1)
@@ -54,32 +48,31 @@ def _chosen(queries: Tensor, keys: Any, candidates: Candidates) -> Candidates:
     return replace(candidates, offered=selection.choose(similarity, offered, filters, candidates.priority))
 
 
-class ForEachQuery:
+class PerQueryLoss:
     """A loss that gives one value a query, and leaves the choice of negatives to `Candidates.allowed`."""
 
     def __init__(self, loss: Callable[..., Tensor], name: str, check: bool) -> None:
-        self.loss, self.name, self.check = loss, name, check
+        self.loss, self.name, self._unchecked = loss, name, check
 
-    def _try(self, queries: Tensor, keys: Any, candidates: Candidates) -> None:
+    def _check(self, queries: Tensor, keys: Any, candidates: Candidates) -> None:
         expected = repeated(self.name, lambda: self.loss(queries, keys, candidates), queries.device)
+        if candidates.filled is None:
+            return
         # Rows that are not yet filled hold nothing, so it must not matter what stands there.
-        empty = candidates.rows[:, None] >= (
-            len(candidates.features) if candidates.filled is None else candidates.filled
-        )
+        empty = candidates.rows[:, None] >= candidates.filled
+        altered = replace(candidates, features=torch.where(empty, queries[0], candidates.features))
         with seeded(0, queries.device):
-            found = self.loss(
-                queries, keys, replace(candidates, features=torch.where(empty, queries[0], candidates.features))
-            )
+            found = self.loss(queries, keys, altered)
         if not torch.allclose(found, expected, atol=1e-4, equal_nan=True):
             raise MocoError(f"{self.name} reads rows of the queue that hold no key yet. Mask by `candidates.allowed`.")
 
     def __call__(self, queries: Tensor, keys: Any, candidates: Candidates) -> Tensor:
-        candidates = _chosen(queries, keys, candidates)
+        candidates = _selected(queries, keys, candidates)
         losses = self.loss(queries, keys, candidates)
         if not isinstance(losses, Tensor) or losses.shape != (len(queries),):
             found = tuple(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
             raise MocoError(f"{self.name} must give one loss for each query, ({len(queries)},); it gave {found}.")
-        if self.check:
-            self.check = False
-            self._try(queries.detach(), keys, candidates)
+        if self._unchecked:
+            self._unchecked = False
+            self._check(queries.detach(), keys, candidates)
         return losses.mean()

@@ -1,11 +1,9 @@
-"""What a loss tells the log: how many negatives there were, how many were false, and what the filters removed."""
+"""What a loss reports for the log: how many negatives there were, how many were false, and what was filtered out."""
 
 import torch
 from torch import Tensor
 
 from moco.distributed.collectives import total, world_size
-from moco.losses.logits import same
-from moco.losses.selection import Tags
 
 Metrics = dict[str, Tensor | float]
 
@@ -18,7 +16,7 @@ def matches(own: Tensor, stored: Tensor) -> Tensor:
     return counts[torch.searchsorted(ordered, own.contiguous())] * (own >= 0)
 
 
-class Log:
+class LossStats:
     """The metrics of each term of one step's loss."""
 
     def __init__(self, labelled: bool) -> None:
@@ -30,7 +28,7 @@ class Log:
         for name, value in metrics.items():
             self._terms.setdefault(name, []).append(value * weight if name == "chance" else value)
 
-    def forget(self, name: str) -> None:
+    def discard(self, name: str) -> None:
         del self._terms[name]
 
     def metrics(self, scale: float) -> Metrics:
@@ -40,36 +38,41 @@ class Log:
         }
 
 
-class Tally:
+class NegativeCounts:
+    """For one term of the loss, added up over blocks of queries."""
+
     def __init__(self, offered: Tensor) -> None:
         self.offered = offered  # pairs of a query and a candidate, before filtering
-        self.used: list[Tensor] = []
+        self.used: list[Tensor] = []  # negatives of each query
         self.sums: dict[str, Tensor] = {}
 
     def _count(self, name: str, counts: Tensor) -> None:
         self.sums[name] = self.sums[name] + counts.sum() if name in self.sums else counts.sum()
 
-    def add(self, filters: dict[str, Tensor], offered: Tensor, kept: Tensor, anchors: Tags, candidates: Tags) -> None:
+    def add(self, filters: dict[str, Tensor], offered: Tensor, kept: Tensor, same_class: Tensor) -> None:
+        """From masks (B, K)."""
         self.used.append(kept.sum(1))
-        self._count("class", kept & same(anchors.labels, candidates.labels))
+        self._count("same_class", kept & same_class)
         for name, removed in filters.items():
             self._count(f"removed_by_{name}", removed & offered)
 
-    def count_by_tags(self, anchors: Tags, candidates: Tags, count: Tensor, masked: bool) -> None:
-        removed = matches(anchors.ids, candidates.ids) if masked else torch.zeros_like(anchors.labels)
-        self.used.append(count - removed)
-        self._count("class", (matches(anchors.labels, candidates.labels) - removed).clamp_min(0))
-        if masked:
+    def add_totals(self, available: Tensor, same_id: Tensor | None, same_class: Tensor) -> None:
+        """From counts (B,), where the only filter is by id. `same_id` is None if that is off too."""
+        removed = torch.zeros_like(same_class) if same_id is None else same_id
+        self.used.append(available - removed)
+        self._count("same_class", (same_class - removed).clamp_min(0))
+        if same_id is not None:
             self._count("removed_by_id", removed)
 
-    def metrics(self, won: Tensor, labelled: bool, positives: Tensor | int = 1) -> Metrics:
+    def metrics(self, correct: Tensor, labelled: bool, positives: Tensor | int = 1) -> Metrics:
+        """`correct` (B,) is true where a query's positive beat all its negatives."""
         used = torch.cat(self.used).float()
-        found: Metrics = {
+        metrics: Metrics = {
             "chance": (used + positives).log().mean(),
-            "pair_accuracy": 100 * won.float().mean(),
+            "pair_accuracy": 100 * correct.float().mean(),
             "negatives": used.mean(),
         }
-        of_class = self.sums.pop("class")
+        same_class = self.sums.pop("same_class")
         if labelled:
-            found["same_class_share"] = of_class * world_size() / total(used.sum()).clamp_min(1)
-        return found | {name: count / self.offered.clamp_min(1) for name, count in self.sums.items()}
+            metrics["same_class_share"] = same_class * world_size() / total(used.sum()).clamp_min(1)
+        return metrics | {name: count / self.offered.clamp_min(1) for name, count in self.sums.items()}
