@@ -10,11 +10,13 @@ import moco
 
 @moco.register("loss", "decoupled", capturable=True)
 def decoupled(queries, keys, candidates, temperature, *, sigma: float | None = None):
-    """With `sigma`, a positive that is far from its query weighs more. Weights are relative to this process's batch."""
+    """With `sigma`, a positive that is far from its query weighs more. The weights average to 1 over the batch."""
     similarity = (queries * keys).sum(1)  # (B,)
     pull = similarity / temperature
     if sigma is not None:
-        pull = pull * (2 - len(queries) * (similarity.detach() / sigma).softmax(0))
+        closeness = similarity.detach() / sigma
+        everyone = moco.gather(closeness)  # (N,), of all processes
+        pull = pull * (2 - len(everyone) * (closeness - everyone.logsumexp(0)).exp())
     allowed = candidates.allowed  # (B, K)
     logits = (queries @ candidates.features.T / temperature).masked_fill(~allowed, torch.finfo(queries.dtype).min)
     return torch.where(allowed.any(1), logits.logsumexp(1) - pull, 0)  # the first step has no negatives

@@ -62,7 +62,7 @@ def batch_at(built, step):
 
 
 def uploaded_inputs(learner, plan):
-    return learner.capture(lambda inputs: inputs, learner.method.batch_inputs(plan), eager=True)
+    return learner.capture.once(lambda inputs: inputs, learner.method.batch_inputs(plan))
 
 
 def untimed(value):

@@ -18,7 +18,7 @@ from moco.config.traits import Traits
 from moco.errors import MocoError, suggestion
 
 T = TypeVar("T")
-Kind = Literal["backbone", "loss", "dataset", "source", "views", "policy", "method", "metric"]
+Kind = Literal["backbone", "loss", "dataset", "source", "views", "policy", "eviction", "method", "metric"]
 SETTING: dict[str, str] = {  # that names a part of each kind
     "backbone": "model.backbone",
     "loss": "method.loss",
@@ -26,6 +26,7 @@ SETTING: dict[str, str] = {  # that names a part of each kind
     "source": "data.name",
     "views": "augment.views",
     "policy": "refresh.policy",
+    "eviction": "queue.evict",
     "method": "method.name",
     "metric": "eval.metrics",
 }
@@ -178,7 +179,7 @@ def describe(kind: str, name: str, target: Any, traits: Mapping[str, Any]) -> Pa
         raise MocoError(f"{kind} is no kind of part.{suggestion(kind, SETTING)} The kinds: {', '.join(SETTING)}.")
     if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
         raise MocoError(f"The {kind} {name!r} needs a name of small letters, digits, - and _.")
-    if kind in ("loss", "metric") and inspect.isclass(target):
+    if kind in ("loss", "eviction", "metric") and inspect.isclass(target):
         raise MocoError(f"The {kind} {name} must be a function. Anything that is learnt belongs in a method.")
     lazy = isinstance(target, str)
     try:

@@ -105,12 +105,15 @@ def _memory_conflicts(config: Config) -> Iterator[str]:
             "refresh.policy": refresh.policy != "none",
             "queue.kind": bank,
             "queue.delay": queue.delay,
+            "queue.evict": config.eviction_part.foreign,
             "method.age_decay": config.method.age_decay != 1,
         }
         for key in filter(idle.get, idle):
             yield f"{key} acts on stored features, and this method with these negatives stores none."
     if bank and (queue.delay or queue.init == "random"):
         yield "queue.delay and queue.init=random are for queue.kind=fifo."
+    if config.eviction_part.foreign and (bank or queue.delay):
+        yield f"queue.evict={queue.evict} needs queue.kind=fifo and queue.delay=0."
     if not bank and queue.sample and queue.sample > queue.size:
         yield f"queue.sample ({queue.sample}) exceeds queue.size ({queue.size})."
     if config.policy_part.traits.budget and config.refresh_budget < config.group_size:
@@ -153,6 +156,8 @@ def label_user(config: Config) -> str:
     """The setting that asks for labels."""
     if config.negatives.mask_same_label:
         return "negatives.mask_same_label"
+    if config.eviction_part.traits.labels:
+        return f"queue.evict={config.queue.evict}"
     return _named(config, part) if (part := config.objective_has("labels")) else "continual.tasks"
 
 

@@ -247,6 +247,8 @@ class Queue(Section):
     """K, the number of stored keys (`fifo`)."""
     init: Literal["empty", "random"] = "empty"
     """`random` starts full of random unit vectors, as published."""
+    evict: str = "oldest"
+    """Which keys leave a full queue (`fifo`)."""
     mask_same_id: bool = True
     """Leave stored features of the query's own sample out of the loss."""
     delay: Annotated[int, Field(ge=0, le=65536)] = 0
@@ -432,13 +434,18 @@ class Config(Section):
         return require("refresh.policy", self.refresh.policy)
 
     @property
+    def eviction_part(self) -> Part:
+        return require("queue.evict", self.queue.evict)
+
+    @property
     def metric_parts(self) -> list[Part]:
         return [require("eval.metrics", name) for name in self.eval.metrics]
 
     @property
     def step_parts(self) -> list[Part]:
         """Those that run inside a step. A backbone that is no part is timm's or Hugging Face's."""
-        found = find("model.backbone", self.model.backbone), self.method_part, self.loss_part, self.policy_part
+        backbone = find("model.backbone", self.model.backbone)
+        found = backbone, self.method_part, self.loss_part, self.policy_part, self.eviction_part
         return [part for part in found if part]
 
     @property
@@ -484,7 +491,7 @@ class Config(Section):
 
     @property
     def uses_labels(self) -> bool:
-        return bool(self.objective_has("labels")) or self.negatives.mask_same_label
+        return bool(self.objective_has("labels")) or self.negatives.mask_same_label or self.eviction_part.traits.labels
 
     @property
     def refresh_budget(self) -> int:

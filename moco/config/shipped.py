@@ -84,6 +84,8 @@ _ship(
     capturable=False,
 )
 
+_ship("eviction", "oldest", "memory.eviction:oldest")
+
 _ship("policy", "none", "memory.policies:no_policy")
 _ship("policy", "oldest", "memory.policies:Oldest", budget=256)
 _ship("policy", "hardest", "memory.policies:Hardest", budget=256)

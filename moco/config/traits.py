@@ -14,9 +14,10 @@ class Traits(BaseModel):
     capturable: bool = False  # reads no value back, draws no random number, and holds no number that changes
 
     # Losses and methods
-    labels: bool = False  # needs them
+    labels: bool = False  # needs them; also of an eviction rule
     tempered: bool = True  # takes `method.temperature`
     classes: bool = False  # contrasts with classes, not samples
+    per_process: bool = False  # its result may depend on the number of processes
 
     # Losses
     whole: bool = False  # gives the batch's mean, and itself applies and logs the choice of negatives

@@ -1,6 +1,7 @@
 """Tensor exchanges between ranks. Each is the identity without a process group."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,22 @@ from torch import Tensor
 from moco.system.device import upload
 from moco.system.private import foreach
 
+_suspended = False
+
 
 def active() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return not _suspended and dist.is_available() and dist.is_initialized()
+
+
+@contextmanager
+def as_one_process() -> Iterator[None]:
+    """Within it, this rank works as if there were no others."""
+    global _suspended
+    _suspended = True
+    try:
+        yield
+    finally:
+        _suspended = False
 
 
 def rank() -> int:

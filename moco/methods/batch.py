@@ -74,7 +74,7 @@ class Batch:
     queries: Tensor | None = None  # the first that `Method.encode` gave
     refreshed: Tensor | None = None  # stored views that the key pass has encoded again
     store_metrics: list[Metrics] = field(default_factory=list)
-    held: dict[nn.Module, Any] = field(default_factory=dict)  # by a key encoder or a store, between its calls
+    held: dict[object, Any] = field(default_factory=dict)  # by a key encoder or a store, between its calls
     _gathered: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     @staticmethod

@@ -25,6 +25,7 @@ from moco.errors import MocoError
 from moco.losses.candidates import Candidates, Tags
 from moco.losses.stats import Metrics, matches
 from moco.memory.bucket import Entries, FeatureBucket
+from moco.memory.eviction import Eviction
 from moco.memory.queue import Placement
 from moco.memory.staleness import Present, measure_age, measure_drift
 from moco.methods.batch import Array, Batch, Contrast
@@ -94,7 +95,7 @@ class Store(nn.Module):
 
 
 class QueueStore(Store):
-    """Keeps the keys of `views` in `bucket`: the newest, or as a bank one for each sample.
+    """Keeps the keys of `views` in `bucket`: the newest, those that `eviction` spares, or as a bank one a sample.
 
     A step is offered `sample` of the entries, and their logits shrink by `decay` for each step of age. Drift is
     measured on `groups` BatchNorm groups every `measure_every` steps. `content` maps a sample to the id of its content.
@@ -107,6 +108,7 @@ class QueueStore(Store):
         refresher: Refresher,
         views: Sequence[int],
         *,
+        eviction: Eviction | None = None,
         sample: int | None = None,
         decay: float = 1.0,
         measure_every: int = 0,
@@ -114,7 +116,7 @@ class QueueStore(Store):
         content: Tensor | None = None,
     ) -> None:
         super().__init__(contrast)
-        self.bucket, self.refresher, self.views = bucket, refresher, views
+        self.bucket, self.refresher, self.views, self.eviction = bucket, refresher, views, eviction
         self.sample = sample if sample and sample < bucket.size else None
         self.decay, self.measure_every, self.groups = decay, measure_every, groups
         # One more row, so that the id −1 of an empty slot maps to −1.
@@ -130,6 +132,8 @@ class QueueStore(Store):
             present = self.refresher.present(batch, queries, positives)
             with self.measuring.running():
                 metrics = self._measure_drift(batch, present)
+        if self.eviction:
+            batch.held[self.eviction] = self.refresher.present(batch, queries, keys)
         if batch.logged:
             own = matches(batch.ids, self.bucket.tags[0, self.bucket.waiting :]).float().mean()
             batch.store_metrics.append(metrics | {"own_sample_share": own / planned.size})
@@ -160,7 +164,10 @@ class QueueStore(Store):
         if planned.order is not None:  # a BatchNorm group stays together, so that it can be encoded again
             arriving = arriving.index_select(0, planned.order)
         # On a GPU, divergence is noticed a few steps late. Until then it must not reach the store.
-        self.bucket.write(arriving.nan_to_num(0.0, 0.0, 0.0), planned.tags, planned.placement)
+        arriving, placement = arriving.nan_to_num(0.0, 0.0, 0.0), planned.placement
+        if self.eviction and self.bucket.written + len(arriving) > self.bucket.size:
+            placement = self._evict(self.eviction, batch, arriving)
+        self.bucket.write(arriving, planned.tags, placement)
 
     def own_features(self, batch: Batch) -> Tensor:
         """In a bank, the rows (B, D) of this rank's samples."""
@@ -168,6 +175,15 @@ class QueueStore(Store):
 
     def views_to_refresh(self, batch: Batch) -> StoredViews | None:
         return self.refresher.views_for_key_pass(batch.store_plans[self].refresh)
+
+    def _evict(self, eviction: Eviction, batch: Batch, keys: Tensor) -> Placement:
+        """In place of the planned placement, which overwrites the oldest keys."""
+        if eviction not in batch.held:
+            raise MocoError("queue.evict needs the method to call `store.negatives` before `store.enqueue`.")
+        with self.refresher.clock.running():
+            self._placement, encoded = eviction.place(self.bucket, self._arriving, keys, batch.held[eviction])
+        self.refresher.samples += encoded
+        return self._placement.to(self.bucket.device)
 
     def _tags(self, bucket_tags: Tensor) -> Tags:
         ids, labels = bucket_tags[0], bucket_tags[1]
@@ -234,7 +250,7 @@ class QueueStore(Store):
         return period > 0 and (done % period == 0 or (done < period and done in _EARLY_STEPS))
 
     def why_eager(self) -> str | None:
-        return self.refresher.why_eager()
+        return f"{self.eviction.name} chooses on the host" if self.eviction else self.refresher.why_eager()
 
     def get_extra_state(self) -> dict[str, Any]:
         return self.refresher.state_dict() | {"staleness_seconds": self.measuring.seconds}

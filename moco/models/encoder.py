@@ -74,6 +74,16 @@ class Encoder(nn.Module):
     def has_dropout(self) -> bool:
         return any(self._has_dropout)
 
+    @property
+    def other_buffers(self) -> dict[str, Tensor]:
+        """State that a layer may change in each pass, other than grouped BatchNorm's: a spectral norm's, for one."""
+        return {
+            f"{prefix}.{name}": buffer
+            for prefix, layer in self.towers.named_modules()
+            for name, buffer in layer.named_buffers(recurse=False)
+            if buffer.is_floating_point() and not isinstance(layer, GroupedBatchNorm)
+        }
+
     def tower(self, view: int) -> Tower:
         return list(self.towers)[-1 if view else 0]  # type: ignore[return-value]
 

@@ -114,6 +114,9 @@ def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, 
     train, method = config.train, build_method(config, encoder, planner)
     optimizer = _optimizer(train, method)
     foreign = [str(part) for part in config.step_parts if not part.traits.capturable and part.foreign]
+    objective = [part for part in (config.method_part, config.loss_part) if part and part.foreign]
+    if any(part.traits.per_process for part in objective):
+        objective = []
     learner = Learner(
         method,
         planner,
@@ -122,12 +125,13 @@ def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, 
         job,
         train.graph,
         foreign,
+        " or ".join(map(str, objective)),
     )
     if _compiles(config, planner, done):
         log.info("The first steps take longer: they are compiled. train.compile=false skips that.")
         if train.compile is True or not already_fused(encoder.tower(0).backbone):
             compiled = Compiled(run_tower, "the encoder")
-            for copy in (module for module in method.modules() if isinstance(module, Encoder)):
+            for copy in learner.encoders:
                 copy.run = compiled
         if on_gpu_path(planner.device):  # there the cost is the number of kernels; a CPU gains little
             learner.make = Compiled(learner.make, "augmentation")

@@ -14,6 +14,7 @@ from moco.errors import MocoError
 from moco.losses.adapters import PerQueryLoss
 from moco.losses.candidates import Answers, Selection
 from moco.memory.bucket import FeatureBucket
+from moco.memory.eviction import Eviction, oldest
 from moco.methods.batch import Contrast
 from moco.methods.in_batch import Described
 from moco.methods.method import Loss
@@ -83,6 +84,12 @@ class Parts:
             return None
         return Store(replace(self.contrast, selection=replace(self.contrast.selection, count=None)))
 
+    def _eviction(self) -> Eviction | None:
+        part = self._config.eviction_part
+        if part.load() is oldest:
+            return None
+        return Eviction(partial(part.load(), **self._config.arguments(part, self, given=3)), str(part))
+
     def _store(self, views: tuple[int, ...], key_encoder: Encoder, shuffled: bool) -> QueueStore:
         config, planner, queue = self._config, self._planner, self._config.queue
         bucket = FeatureBucket(
@@ -108,6 +115,7 @@ class Parts:
             bucket,
             Refresher(policy, config.refresh.every, reencoder, self.temperature),
             views,
+            eviction=self._eviction(),
             sample=queue.sample,
             decay=config.method.age_decay,
             measure_every=config.staleness.every,

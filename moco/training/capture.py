@@ -19,7 +19,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from moco.data.inputs import Inputs, describe
+from moco.data.inputs import Inputs, describe, uploaded
 from moco.distributed.job import Job
 from moco.errors import MocoError, first_line
 from moco.system.device import alone
@@ -178,6 +178,11 @@ class Capture:
             return self._compare(graphs, kind.replay, step)
         self.replays += 1
         return kind.replay()
+
+    def once(self, function: Callable[[Any], Any], tree: Any) -> Any:
+        """Eagerly, on inputs that are not kept."""
+        step = partial(function, _as_records(uploaded(_as_dicts(tree), self.device)))
+        return step() if self.graphs is None else self.graphs.run(step)
 
     def _record(self, graphs: CudaGraphs, kind: _Kind, step: Callable[[], Any]) -> None:
         before, problem = on_host(self.state.state_dict()), None

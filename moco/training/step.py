@@ -20,11 +20,10 @@ from moco.methods.method import Method, Outcome
 from moco.methods.store import merge_metrics
 from moco.models.batchnorm import running_statistics
 from moco.models.encoder import Encoder
-from moco.system.seeding import not_repeating, seeded
-from moco.training.capture import Capture, disagreement, graphs_for, on_host
+from moco.system.seeding import seeded
+from moco.training import checks
+from moco.training.capture import Capture, graphs_for
 from moco.training.optimizer import Optimizer
-
-_CHECKED_STEPS = (0, 2)  # of a launch; by the third, a store has something to refresh
 
 
 @dataclass
@@ -37,6 +36,7 @@ class Learner:
     """A method with its optimiser. `rate` gives a step's learning rates, and `graph` is `train.graph`.
 
     `foreign` names a user's parts that are not known to be capturable. With any, each step is eager and seeded.
+    `objective` names a user's method or loss, which must give the same result with any number of processes.
     """
 
     def __init__(
@@ -48,13 +48,14 @@ class Learner:
         job: Job,
         graph: str | bool = "auto",
         foreign: Sequence[str] = (),
+        objective: str = "",
     ) -> None:
         self.method, self.planner, self.optimizer, self.rate = method, planner, optimizer, rate
-        self.device, self.foreign = planner.device, foreign
+        self.device, self.foreign, self.objective = planner.device, foreign, objective
         self.make: MakeView = planner.source.make  # it may be replaced by a compiled one
         self.passes: float | None = None  # through an encoder for each sample, as counted in a step
         self._taken = 0  # steps of this launch
-        self._encoders = [module for module in method.modules() if isinstance(module, Encoder)]
+        self.encoders = [module for module in method.modules() if isinstance(module, Encoder)]
         self._statistics = running_statistics(method)
         self._diverged_at = torch.zeros((), dtype=torch.int64, device=self.device)  # 0: not yet
         broadcast(list(method.parameters()))
@@ -72,11 +73,15 @@ class Learner:
         stage = self.planner.order.stage(plan.step)
         if plan.step == stage.steps.start:
             self.method.begin_stage(plan.step, self.planner.first_views(stage.cover))
+        compared = self.objective and world_size() > 1 and self._taken in checks.CHECKED_STEPS
+        expected = checks.loss_in_one_process(self, plan.step) if compared else None
         rates = self.rate(plan.step)
         inputs = StepInputs(self.method.batch_inputs(plan), np.array(rates, dtype=np.float32))
         device_step = self._seeded_step if self.foreign else self._device_step
         outcome = self.capture(partial(device_step, plan), inputs, plan.eager)  # uploads, then runs or replays
         self._taken += 1
+        if compared:
+            checks.require_as_one_process(self, outcome, expected)
         if self.device.type == "cpu":  # a GPU is asked only at logged steps, and before each checkpoint
             self.check()
         return Outcome(outcome.loss, outcome.metrics | self.method.note(plan) | {"lr": rates[0]})
@@ -114,29 +119,19 @@ class Learner:
         return spread(gather(queries.detach()))
 
     def _encoded(self) -> int:
-        return sum(encoder.encoded for encoder in self._encoders)
+        return sum(encoder.encoded for encoder in self.encoders)
 
-    def _seed(self, step: int) -> int:
+    def seed(self, step: int) -> int:
         return int(hashed(self.planner.seed, Stream.FOREIGN, step)[0])
 
     def _seeded_step(self, plan: Plan, inputs: StepInputs) -> Outcome:
-        """For parts that may draw at random. Two early steps are taken twice, to see that they repeat."""
+        """For parts that may draw at random."""
 
         def take() -> Outcome:
-            with seeded(self._seed(plan.step), self.device):
+            with seeded(self.seed(plan.step), self.device):
                 return self._device_step(plan, inputs)
 
-        if self._taken not in _CHECKED_STEPS:
-            return take()
-        before = on_host(self.state_dict())
-        take()
-        first = on_host(self.state_dict())
-        self.load_state_dict(before)
-        outcome = take()
-        self.check()
-        if disagreement(before, on_host(self.state_dict()), first, exactly=self.device.type == "cpu"):
-            raise not_repeating(" or ".join(self.foreign))
-        return outcome
+        return checks.take_twice(self, take) if self._taken in checks.CHECKED_STEPS else take()
 
     def _why_eager(self) -> str | None:
         if self.capture.graphs is None:

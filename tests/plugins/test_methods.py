@@ -1,0 +1,127 @@
+"""A user's method: what the trainer gives it, and what it checks."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import moco
+from moco.config import plugins
+from moco.runs.folder import RunFolder
+from tests.distributed.launch import torchrun
+from tests.helpers import ROOT, assert_identical, batch_at, finish, run, take_steps, trainer, untimed
+from tests.methods.test_methods import keys_of
+from tests.methods.test_resume import assert_resumes_exactly
+from tests.recording import take_gpu_path
+
+BYOL = "method.name=byol model.head_norm=true"
+EXAMPLES = [str(ROOT / f"examples/{name}.py") for name in ("byol", "decoupled", "evict_drifted", "mixing")]
+
+
+def test_byol_is_its_formula_and_resumes_and_replays(monkeypatch):
+    plugins.load(EXAMPLES)
+    take_steps(built := trainer(BYOL), 2)
+    method, batch = built.learner.method, batch_at(built, 2)
+    cosines = (F.cosine_similarity(method.encode(batch, view), keys_of(method, batch, 1 - view)) for view in (0, 1))
+    torch.testing.assert_close(method(batch).loss, sum(2 - 2 * cosine.mean() for cosine in cosines))
+    assert_resumes_exactly(monkeypatch, BYOL)
+    take_gpu_path(monkeypatch.setattr)
+    assert run(BYOL, "train.steps=8")["captured"]
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_any_method_gets_the_spread_and_the_warning_of_collapse(direct, caplog):
+    @moco.register("method", "attract")
+    class Attract(moco.Method):
+        def forward(self, batch):
+            features = self.encoder(batch.views[0], batch.seeds(0)) if direct else self.encode(batch, 0)
+            seen.append(float(torch.pdist(features.detach()).square().mean() / 2))
+            return moco.Outcome(-features[:, 0].mean())
+
+    seen = []
+    summary = run("method.name=attract train.lr=1 train.steps=13 data.size=8 out=run")
+    assert RunFolder("run").rows()[0]["spread"] == pytest.approx(seen[0], rel=1e-4)
+    assert "collapsed_at_step" in summary and "Features have collapsed" in caplog.text
+
+
+def test_a_method_of_its_own_can_take_the_store():
+    @moco.register("method", "by_hand")
+    class ByHand(moco.Method):
+        views, key_views = (0,), (1,)
+
+        def __init__(self, encoder, contrast, loss, key_encoder, store):
+            super().__init__(encoder, contrast)
+            self.loss, self.key_encoder, self.store = loss, key_encoder, store
+
+        def forward(self, batch):
+            queries, keys = self.encode(batch, 0), self.key_encoder(batch, 1)
+            return moco.Outcome(self.loss(queries, keys, self.store.negatives(batch, queries, keys)), stored=keys * 1)
+
+        def after_step(self, batch, outcome):
+            self.key_encoder.momentum_update()
+            self.store.enqueue(batch, outcome.stored)
+
+    ours, theirs = (take_steps(trainer(f"method.name={n} refresh.policy=transport"), 4) for n in ("moco", "by_hand"))
+    assert untimed(ours) == untimed(theirs)
+
+
+PARTS = """
+import torch, moco
+
+class Uniform(moco.Method):
+    def __init__(self, encoder, contrast, *, gathers: bool = True, shares_centre: bool = True):
+        super().__init__(encoder, contrast)
+        self.gathers, self.shares_centre = gathers, shares_centre
+        self.register_buffer("centre", torch.zeros(encoder.dim))
+
+    def forward(self, batch):
+        own = self.encode(batch, 0)
+        return moco.Outcome((own @ (moco.gather(own) if self.gathers else own).T).logsumexp(1).mean(), stored=own)
+
+    def after_step(self, batch, outcome):
+        features = outcome.stored.detach()
+        self.centre.lerp_((moco.gather(features) if self.shares_centre else features).mean(0), 0.1)
+
+moco.register("method", "uniform")(Uniform)
+moco.register("method", "quick", capturable=True)(Uniform)
+moco.register("method", "meant", per_process=True)(Uniform)
+moco.register("loss", "local")(lambda q, k, c: (q @ k.T).logsumexp(1) * c.allowed.any(1))
+"""
+SAME = {
+    "uniform": "method.name=uniform",
+    "byol": BYOL,
+    "decoupled": "method.loss=decoupled decoupled.sigma=0.5 refresh.policy=transport",
+    "drifted": "queue.evict=drifted method.momentum=0.5",
+}
+ACCEPTED = {
+    "meant": "method.name=meant meant.gathers=false",
+    "random": "method.loss=mixing",
+    "half": f"{BYOL} train.precision=bf16",
+    "one_group": f"{BYOL} train.precision=bf16 model.bn_group=null",
+}
+REFUSED = {
+    "method.name=uniform uniform.gathers=false": "the method uniform depends on the number of processes: its loss is",
+    "method.name=quick quick.gathers=false train.precision=bf16": "moco.gather",
+    "method.name=uniform uniform.shares_centre=false": "its buffer `centre` differs",
+    "method.loss=local": "the loss local depends on the number of processes",
+}
+
+
+def test_two_processes_run_the_same_experiment_or_say_why_not():
+    Path("parts.py").write_text(PARTS)
+    cases = SAME | ACCEPTED | {f"refused{index}": case for index, case in enumerate(REFUSED)}
+    layers = {name: ["train.lr=0.003 train.steps=4 data.size=8", case] for name, case in cases.items()}
+    Path("plan.json").write_text(json.dumps(layers))
+    finish(torchrun(2, "-m", "tests.distributed.worker", "plan.json", "parts.py", *EXAMPLES))
+    for index, message in enumerate(REFUSED.values()):
+        assert message in Path(f"refused{index}.error").read_text()
+    assert all(RunFolder(name).finished for name in ACCEPTED)
+    plugins.load(["parts.py", *EXAMPLES])
+    for name in SAME:
+        run(*layers[name], f"out={name}-alone")
+        for alone, shared in zip(RunFolder(f"{name}-alone").rows(), RunFolder(name).rows(), strict=True):
+            assert shared["loss"] == pytest.approx(alone["loss"], rel=2e-4, abs=2e-5), name
+            assert shared.get("refresh_samples") == alone.get("refresh_samples")
+        assert_identical(*(untimed(torch.load(f"{name}.rank{rank}.pt")) for rank in (0, 1)))
