@@ -29,6 +29,7 @@ from .methods.batch import Batch as Batch
 from .methods.method import Method as Method
 from .methods.method import Outcome as Outcome
 from .methods.moco import MoCo as MoCo
+from .models.batchnorm import keeping_buffers as keeping_buffers
 from .runs.api import Run as Run
 from .runs.api import open_run as open_run
 from .runs.api import train as train

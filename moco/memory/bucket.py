@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moco.losses.logits import precise
@@ -14,6 +15,7 @@ from moco.system.device import on_gpu_path, upload
 from moco.system.private import dot_rows
 
 _ID, _LABEL, _STEP, _VIEW, _GROUP, _POSITION, _ENCODED = range(7)
+_COLUMNS = 7
 _MAP_ROWS = 4096
 NEVER = 2**62  # the step of encoding of a row that holds no key
 
@@ -32,16 +34,16 @@ class Columns(NamedTuple):
 class Entries:
     """What is known about some stored features. Each of `columns` is also a property: an int64 tensor on the CPU."""
 
-    table: np.ndarray  # (N, 7)
+    table: np.ndarray  # (N, 7), and where a bucket keeps them, the ids of each entry's whole group
 
     ids, labels, steps, views, groups, positions, encoded = (
         property(lambda self, column=column: torch.from_numpy(self.table[:, column]))  # type: ignore[misc]
-        for column in range(7)
+        for column in range(_COLUMNS)
     )
 
     @property
     def columns(self) -> Columns:
-        return Columns(*self.table.T)
+        return Columns(*self.table.T[:_COLUMNS])
 
     def __len__(self) -> int:
         return len(self.table)
@@ -64,7 +66,8 @@ Encode = Callable[[Entries], Tensor]  # gives (N, D): these entries as the prese
 class FeatureBucket(Queue):
     """A `Queue` with a history. `address` is "fifo" (the newest keys) or "id" (one row a sample).
 
-    `group_size` consecutive keys of one `add` shared BatchNorm statistics, and are refreshed together.
+    `group_size` consecutive keys of one `add` shared BatchNorm statistics, and are refreshed together. A callback then
+    gets one whole group a call, unless `regroups` says that it forms the groups by itself.
     `normalised` says that features have unit length, which corrections then restore.
 
     The history is on the host, so that choices never wait for a GPU. `tags` has what a loss needs of it on the
@@ -72,14 +75,24 @@ class FeatureBucket(Queue):
     """
 
     def __init__(
-        self, size: int, dim: int, *, address: str = "fifo", group_size: int = 1, normalised: bool = True, **queue: Any
+        self,
+        size: int,
+        dim: int,
+        *,
+        address: str = "fifo",
+        group_size: int = 1,
+        normalised: bool = True,
+        regroups: bool = False,
+        **queue: Any,
     ) -> None:
         super().__init__(size, dim, **queue)
         if address not in ("fifo", "id") or (address == "id" and (self.waiting or self._starts_full)):
             raise ValueError("address must be 'fifo' or 'id', and 'id' takes neither waiting nor a random start.")
         self.address, self.group_size, self.normalised = address, group_size, normalised
         self.tags = self.tags.repeat(3, 1)
-        self._table = np.full((7, len(self.features)), -1).T  # a column is read far more than a row
+        self._keeps_groups = group_size > 1 and not regroups
+        width = _COLUMNS + (group_size if self._keeps_groups else 0)
+        self._table = np.full((width, len(self.features)), -1).T  # a column is read far more than a row
         self.clear()
 
     @property
@@ -114,10 +127,13 @@ class FeatureBucket(Queue):
         self.note(entries, placement)
 
     def describe(self, ids: Any, labels: Any, step: int, view: int = 0, encoded: int | None = None) -> Entries:
-        table = np.empty((len(ids), 7), dtype=np.int64)
+        table = np.empty((len(ids), self._table.shape[1]), dtype=np.int64)
         table[:, _ID], table[:, _LABEL] = ids, -1 if labels is None else labels
         table[:, _STEP], table[:, _VIEW], table[:, _ENCODED] = step, view, step if encoded is None else encoded
         table[:, _GROUP], table[:, _POSITION] = np.divmod(np.arange(len(ids)), self.group_size)
+        if self._keeps_groups:
+            members = np.pad(table[:, _ID], (0, -len(ids) % self.group_size), constant_values=-1)
+            table[:, _COLUMNS:] = members.reshape(-1, self.group_size)[table[:, _GROUP]]
         return Entries(table)
 
     def place_entries(self, entries: Entries) -> Placement:
@@ -163,6 +179,19 @@ class FeatureBucket(Queue):
         return len(np.unique(entries.group_ids())) * self.group_size
 
     def encode(self, entries: Entries, encode: Encode) -> Tensor:
+        """These entries as the encoder sees them now, each among the samples that it was first encoded with."""
+        if not self._keeps_groups:
+            return self._call(encode, entries)
+        features = self.features.new_empty(len(entries), self.features.shape[1])
+        origins = np.column_stack([entries.group_ids(), entries.table[:, _COLUMNS:]])
+        groups = np.unique(origins, axis=0, return_inverse=True)[1].ravel()
+        for group in np.unique(groups):
+            rows = np.flatnonzero(groups == group)
+            whole, positions = _whole_group(entries[rows]), entries.columns.positions[rows]
+            features[rows] = self._call(encode, whole)[np.searchsorted(whole.columns.positions, positions)]
+        return features
+
+    def _call(self, encode: Encode, entries: Entries) -> Tensor:
         with torch.no_grad():
             features = encode(entries)
         if features.shape != (len(entries), self.features.shape[1]):
@@ -205,10 +234,24 @@ class FeatureBucket(Queue):
     def _state(self) -> dict[str, Tensor]:
         return super()._state() | {"table": torch.from_numpy(self._table)}
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
-        super()._load_from_state_dict(*arguments)
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        table = state.get(prefix + "table")
+        if self._keeps_groups and table is not None and table.shape[1] == _COLUMNS:  # saved without its groups
+            state = state | {prefix + "table": F.pad(table, (0, self.group_size), value=-1)}
+        super()._load_from_state_dict(state, prefix, *rest)
         if self.address == "id":
             self._slot_of = {sample: slot for slot, sample in enumerate(self.entries.columns.ids.tolist())}
+
+
+def _whole_group(entries: Entries) -> Entries:
+    """Some entries of one group, with its other members, in their first order. The others' labels are unknown."""
+    members = entries.table[0, _COLUMNS:]
+    table = np.tile(entries.table[0], (len(members), 1))
+    table[:, _ID], table[:, _LABEL], table[:, _POSITION] = members, -1, np.arange(len(members))
+    table[entries.columns.positions] = entries.table
+    present = table[:, _ID] >= 0  # the last group of a batch may be short
+    present[entries.columns.positions] = True
+    return Entries(table[present])
 
 
 def tags_from(table: Tensor, written: int) -> Tensor:

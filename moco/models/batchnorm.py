@@ -1,5 +1,7 @@
 """BatchNorm over fixed groups of samples, so that a feature depends on its group and on nothing else."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -109,3 +111,20 @@ def running_statistics(module: nn.Module) -> list[Tensor]:
     """Those that training moves."""
     layers = [layer for layer in module.modules() if isinstance(layer, GroupedBatchNorm) and not layer.frozen]
     return [buffer for layer in layers for buffer in (layer.running_mean, layer.running_var) if buffer is not None]
+
+
+@contextmanager
+def keeping_buffers(*modules: nn.Module) -> Iterator[None]:
+    """Passes within it leave the modules' buffers, such as BatchNorm's running statistics, as they were.
+
+    The layers work on copies: writing old values back would spoil a backward pass that is still to come.
+    """
+    layers = dict.fromkeys(layer for module in modules for layer in module.modules())
+    kept = [(layer, name, buffer) for layer in layers for name, buffer in layer.named_buffers(recurse=False)]
+    for layer, name, buffer in kept:
+        setattr(layer, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for layer, name, buffer in kept:
+            setattr(layer, name, buffer)

@@ -98,6 +98,7 @@ class Parts:
             address="id" if self._bank else "fifo",
             group_size=key_encoder.group_size,
             normalised=key_encoder.normalise,
+            regroups=True,
             init=queue.init,
             waiting=queue.delay * planner.size * len(views),
             device=self.device,
