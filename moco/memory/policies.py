@@ -161,12 +161,17 @@ def fit_map(before: Tensor, after: Tensor, ridge: float) -> tuple[Tensor, Tensor
 
 
 class Transport(PlannedPolicy):
-    """Follow a fixed set of anchor views, and move the whole store by the affine map that moved them."""
+    """Follow a fixed set of anchor views, and move stored features by the affine map that moved them.
+
+    The map spans the time since the anchors were last encoded. A key that was made within that time is left alone,
+    since some of that change is already in it.
+    """
 
     def __init__(self, budget: int = 256, ridge: float = 0.01) -> None:
         self.budget, self.ridge = budget, ridge
         self._anchors = Entries(np.empty((0, 7), dtype=np.int64))
         self._features = torch.empty(0, 0)  # starts with the anchors' last encodings; a graph keeps its address
+        self._last_step: int | None = None  # of those encodings
 
     def _set_anchors(self, anchors: Entries, features: Tensor) -> None:
         self._anchors = anchors
@@ -179,26 +184,37 @@ class Transport(PlannedPolicy):
     def choose(self, bucket: FeatureBucket, step: int) -> Choice | None:
         if not bucket.written or self.budget < bucket.group_size:
             return None
-        held = bucket.cost(self._anchors)
+        encoded, held = bucket.entries.columns.encoded, bucket.cost(self._anchors)
+        since, arrays = self._last_step, _while_filling(bucket)
         # The freshest stored groups become the anchors, until the bucket has had enough to fill the budget.
         if held + bucket.group_size <= self.budget and held < bucket.cost(bucket.entries):
-            freshest = np.argsort(-bucket.entries.columns.encoded, kind="stable")
-            slots = bucket.first_groups(freshest, self.budget // bucket.group_size)
+            slots = bucket.first_groups(np.argsort(-encoded, kind="stable"), self.budget // bucket.group_size)
             self._set_anchors(bucket.entries[slots], bucket.features[upload(slots, bucket.device)])
-        self._features = self._features.to(bucket.features)
-        return Choice(self._anchors, _while_filling(bucket))
+            since = int(encoded[slots].min()) if since is None else max(since, int(encoded[slots].min()))
+            newer = np.flatnonzero(encoded[slots] > since)
+            if len(newer):  # the map is not theirs, but as anchors they are being encoded anyway
+                arrays |= {"newer_anchors": newer, "newer_slots": slots[newer]}
+        if since is not None and encoded.max() > since:
+            arrays["since"] = np.array(since)
+        self._features, self._last_step = self._features.to(bucket.features), step
+        return Choice(self._anchors, arrays)
 
     def update(self, bucket: FeatureBucket, chosen: dict[str, Tensor], fresh: Tensor, keys: Tensor) -> None:
         previous = self._features[: len(fresh)]
-        bucket.transform(*fit_map(previous, fresh, self.ridge), _written_rows(bucket, chosen))
+        moving = bucket.tags[2, :, None] <= chosen["since"] if "since" in chosen else _written_rows(bucket, chosen)
+        bucket.transform(*fit_map(previous, fresh, self.ridge), moving)
+        if "newer_slots" in chosen:
+            bucket.features.index_copy_(0, chosen["newer_slots"], fresh.index_select(0, chosen["newer_anchors"]))
         previous.copy_(fresh)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "anchors": torch.from_numpy(self._anchors.table),
             "features": self._features[: len(self._anchors)].clone(),
+            "last_step": self._last_step,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         anchors = Entries(state["anchors"].cpu().numpy()) if state else self._anchors[:0]
         self._set_anchors(anchors, state.get("features", self._features))
+        self._last_step = state.get("last_step")

@@ -88,4 +88,4 @@ def test_measuring_encodes_a_fixed_number_of_groups_of_all_ages():
         10, lambda entries: present.encode(asked.append(entries) or entries), present.queries, present.keys, 1
     )
     measure_drift(world.bucket, counting, groups=3)
-    assert len(asked[0]) == 24 and sorted(set(asked[0].steps.tolist())) == [3, 6, 8]
+    assert [entries.steps.tolist() for entries in asked] == [[3] * 8, [6] * 8, [8] * 8]

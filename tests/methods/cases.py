@@ -16,6 +16,7 @@ METHODS = {
     "cpl": "method.name=cpl queue.kind=bank queue.sample=12 refresh.policy=transport",
     "conpl": "method.name=conpl queue.kind=bank",
     "fast": "method.loss=sce train.optimizer=muon augment.strength=1,0 augment.grow_from=0.75",
+    "periodic": "refresh.policy=transport refresh.every=2 refresh.budget=48 method.momentum=0.5",
     "pairs": "method.name=pairs",
     "clip": "method.name=clip",
     "pairs_store": "method.name=pairs queue.sides=second method.momentum=0 refresh.policy=transport",
