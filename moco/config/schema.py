@@ -276,7 +276,7 @@ class Negatives(Section):
 
 class Staleness(Section):
     every: Whole = 50
-    """Steps between measurements of drift and harm, which come more often until the first. 0: never."""
+    """Steps between measurements of drift and harm. They come more often at first, and at the end. 0: never."""
     groups: Count = 8
     """Groups encoded again for one measurement."""
 

@@ -15,6 +15,26 @@ from moco.system.private import dot_rows
 
 HARD_NEGATIVES = 10
 _SURVEYED = 4096  # entries looked at to find groups of every age
+_EARLY_STEPS = {factor << power for factor in (2, 3) for power in range(30)}  # 2, 3, 4, 6, 8, 12, …
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples, modulo 1, cover the unit interval evenly
+
+
+@dataclass(frozen=True)
+class MeasuringSchedule:
+    """Drift is measured once in `every` steps, at the last of `steps`, and more often early, when it is largest."""
+
+    every: int  # 0: never
+    steps: int
+    refresh_every: int = 1
+
+    def due(self, step: int) -> bool:
+        if not self.every:
+            return False
+        done = step + 1
+        period = -(-done // self.every)
+        # Drift rises between refreshes. A fixed rhythm could always meet it at its lowest, or at its highest.
+        early_by = int(period * _GOLDEN % 1 * min(self.refresh_every, self.every))
+        return done in (period * self.every - early_by, self.steps) or (done < self.every and done in _EARLY_STEPS)
 
 
 @dataclass(frozen=True)

@@ -27,13 +27,12 @@ from moco.losses.stats import Metrics, matches
 from moco.memory.bucket import Entries, FeatureBucket
 from moco.memory.eviction import Eviction
 from moco.memory.queue import Placement
-from moco.memory.staleness import Present, measure_age, measure_drift
+from moco.memory.staleness import MeasuringSchedule, Present, measure_age, measure_drift
 from moco.methods.batch import Array, Batch, Contrast
 from moco.methods.refresh import Refresher, RefreshPlan, StoredViews
 from moco.system.device import Stopwatch
 
 FirstViews = Iterable[tuple[Plan, Tensor]]  # view 0 of every sample of a stage, made only if read
-_EARLY_STEPS = {factor << power for factor in (2, 3) for power in range(30)}  # 2, 3, 4, 6, 8, 12, …
 _COSTS = ("refresh_samples", "refresh_seconds", "staleness_seconds", "mined")
 
 
@@ -98,7 +97,7 @@ class QueueStore(Store):
     """Keeps the keys of `views` in `bucket`: the newest, those that `eviction` spares, or as a bank one a sample.
 
     A step is offered `sample` of the entries, and their logits shrink by `decay` for each step of age. Drift is
-    measured on `groups` BatchNorm groups every `measure_every` steps. `content` maps a sample to the id of its content.
+    measured on `groups` BatchNorm groups when `schedule` says. `content` maps a sample to the id of its content.
     """
 
     def __init__(
@@ -111,14 +110,14 @@ class QueueStore(Store):
         eviction: Eviction | None = None,
         sample: int | None = None,
         decay: float = 1.0,
-        measure_every: int = 0,
+        schedule: MeasuringSchedule,
         groups: int = 8,
         content: Tensor | None = None,
     ) -> None:
         super().__init__(contrast)
         self.bucket, self.refresher, self.views, self.eviction = bucket, refresher, views, eviction
         self.sample = sample if sample and sample < bucket.size else None
-        self.decay, self.measure_every, self.groups = decay, measure_every, groups
+        self.decay, self.schedule, self.groups = decay, schedule, groups
         # One more row, so that the id −1 of an empty slot maps to −1.
         self.content = None if content is None else torch.cat([content, torch.full_like(content[:1], -1)])
         self.measuring = Stopwatch(bucket.device)
@@ -245,9 +244,7 @@ class QueueStore(Store):
         return metrics
 
     def measures(self, step: int) -> bool:
-        """Also more often until the first period ends, since the encoder moves fastest then."""
-        done, period = step + 1, self.measure_every
-        return period > 0 and (done % period == 0 or (done < period and done in _EARLY_STEPS))
+        return self.schedule.due(step)
 
     def why_eager(self) -> str | None:
         return f"{self.eviction.name} chooses on the host" if self.eviction else self.refresher.why_eager()

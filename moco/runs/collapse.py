@@ -12,18 +12,27 @@ _FROM_STEP = 10  # an untrained encoder's features may lie close together, and e
 
 
 class Watch:
-    def __init__(self) -> None:
-        self._low = 0
+    """Raises one alarm for each long enough stretch of low spread."""
 
-    def alarms(self, row: Row) -> bool:
-        """True for the row that makes a stretch of low spread long enough."""
-        self._low = self._low + 1 if row.get("spread", 1) < SPREAD and row["step"] >= _FROM_STEP else 0
-        return self._low == _ROWS
+    def __init__(self) -> None:
+        self._start: int | None = None  # of the present stretch
+        self._counted = 0
+
+    def alarm(self, row: Row) -> int | None:
+        """For the row that raises an alarm, the step at which the stretch began."""
+        if not row.get("spread", 1) < SPREAD:
+            self._start, self._counted = None, 0
+            return None
+        if self._start is None:
+            self._start = row["step"]
+        if row["step"] >= _FROM_STEP:
+            self._counted += 1
+        return self._start if self._counted == _ROWS else None
 
 
 def first_collapse(rows: Iterable[Row]) -> int | None:
-    """The step at which the run first warned."""
-    return next((row["step"] for row in filter(Watch().alarms, rows)), None)
+    """The step at which it began."""
+    return next((step for step in map(Watch().alarm, rows) if step is not None), None)
 
 
 def describe_collapse(rows: list[Row]) -> str | None:

@@ -15,6 +15,7 @@ from moco.losses.adapters import PerQueryLoss
 from moco.losses.candidates import Answers, Selection
 from moco.memory.bucket import FeatureBucket
 from moco.memory.eviction import Eviction, oldest
+from moco.memory.staleness import MeasuringSchedule
 from moco.methods.batch import Contrast
 from moco.methods.in_batch import Described
 from moco.methods.method import Loss
@@ -119,7 +120,7 @@ class Parts:
             eviction=self._eviction(),
             sample=queue.sample,
             decay=config.method.age_decay,
-            measure_every=config.staleness.every,
+            schedule=MeasuringSchedule(config.staleness.every, self.steps, config.refresh.every if policy else 1),
             groups=config.staleness.groups,
             content=None if planner.content is None else upload(planner.content, self.device),
         )

@@ -61,8 +61,9 @@ class Display:
             self._waiting = self._waiting + 1 if row["data_wait"] > _LONG_WAIT else 0
             if self._waiting == _WAITING_ROWS:
                 log.warning(_WAIT_ADVICE, 100 * row["data_wait"])
-        if self._collapse.alarms(row):
-            log.warning("%s at step %d: their spread is %.4f. %s", ALARM, step, row["spread"], ADVICE)
+        collapsed_at = self._collapse.alarm(row)
+        if collapsed_at is not None:
+            log.warning("%s at step %d: their spread is now %.4f. %s", ALARM, collapsed_at, row["spread"], ADVICE)
 
     def close(self) -> None:
         if self._live:

@@ -19,18 +19,22 @@ WORST = {"drift": max, "gradient_cosine": min, "hard_negative_recall": min}
 _FINAL = ("loss", "chance", "refresh_samples", "refresh_seconds", "staleness_seconds")
 
 
-def _mean_over_steps(rows: list[Row], name: str) -> float:
-    """A row stands for the steps since the one before, so a densely measured stretch counts no more than another."""
-    spans = [max(1, end - start) for start, end in pairwise([0, *(row["step"] for row in rows)])]
-    return fmean([row[name] for row in rows], spans)
+def _mean_over_steps(rows: list[Row], name: str, last_step: int) -> float:
+    """A row stands for the steps since the one before, and the last also for those after it.
+
+    So a densely measured stretch counts no more than another.
+    """
+    ends = [0, *(row["step"] for row in rows[:-1]), last_step]
+    return fmean([row[name] for row in rows], [max(1, end - start) for start, end in pairwise(ends)])
 
 
 def course(rows: list[Row]) -> Row:
     """What the rows say of the whole run: means, the worst of what a mean can hide, and any collapse."""
     found: Row = {}
     for name in (*_AVERAGED, *(name for row in rows[-1:] for name in row if name.startswith("removed_by_"))):
-        if measured := [row for row in rows if name in row]:
-            found[name] = _mean_over_steps(measured, name)
+        measured = [row for row in rows if name in row]
+        if measured:
+            found[name] = _mean_over_steps(measured, name, rows[-1]["step"])
             if name in WORST:
                 found[f"{name}_worst"] = WORST[name](row[name] for row in measured)
     step = first_collapse(rows)

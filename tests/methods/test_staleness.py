@@ -89,20 +89,14 @@ def test_cpls_bank_takes_every_measure_and_policy(policy):
     assert row["drift"] < stale["drift"]
 
 
-def test_drift_is_measured_densely_until_the_first_period_ends():
-    method = trainer("staleness.every=50").learner.method
-    assert [step + 1 for step in range(160) if method.measures(step)] == [
-        2,
-        3,
-        4,
-        6,
-        8,
-        12,
-        16,
-        24,
-        32,
-        48,
-        50,
-        100,
-        150,
-    ]
+def test_drift_is_measured_densely_until_the_first_period_ends_and_at_the_last_step():
+    method, early = trainer("staleness.every=50 train.steps=160").learner.method, [2, 3, 4, 6, 8, 12, 16, 24, 32, 48]
+    assert [step + 1 for step in range(160) if method.measures(step)] == [*early, 50, 100, 150, 160]
+
+
+@pytest.mark.parametrize(("every", "period"), [(50, 5), (32, 32), (10, 40)])
+def test_measurements_meet_every_phase_of_a_periodic_refresh(every, period):
+    case = f"staleness.every={every} refresh.policy=full refresh.every={period} train.steps=99999"
+    method = trainer(case).learner.method
+    phases = [step % period for step in range(every, 81 * every) if method.measures(step)]
+    assert len(phases) == 80 and sum(phases) / 80 == pytest.approx((period - 1) / 2, rel=0.05)

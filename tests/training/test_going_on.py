@@ -35,7 +35,7 @@ def test_at_a_constant_rate_an_extended_run_is_one_long_run_and_leaves_the_old_o
     run(CONSTANT, case, "train.steps=8 out=long")
     run(CONSTANT, case, "train.steps=3 out=first")
     before = contents("first")
-    run(CONSTANT, case, "train.steps=5 train.extend=first out=second")
+    run(CONSTANT, case, "train.steps=6 train.extend=first out=second")  # it measures at its end, as `long` does there
     assert contents("first") == before
     shutil.rmtree("first")
     assert main(["train", "train.extend=second", "train.epochs=2"]) == 0  # which takes that run's settings
