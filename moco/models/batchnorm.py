@@ -1,6 +1,6 @@
 """BatchNorm over fixed groups of samples, so that a feature depends on its group and on nothing else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -35,8 +35,11 @@ class GroupedBatchNorm(_BatchNorm):
     """
 
     def __init__(self, plain: _BatchNorm, grouping: Grouping) -> None:
-        super().__init__(plain.num_features, plain.eps, plain.momentum or 0.1, plain.affine, plain.track_running_stats)
+        momentum = 0.1 if plain.momentum is None else plain.momentum  # a cumulative mean would never forget the start
+        super().__init__(plain.num_features, plain.eps, momentum, plain.affine, plain.track_running_stats)
         self.load_state_dict({key: plain.state_dict()[key] for key in self.state_dict()})
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(plain.get_parameter(name).requires_grad)
         self.grouping, self.frozen = grouping, getattr(plain, "frozen", False)
         for name, layer in plain.named_children():  # timm folds dropout and the activation into its BatchNorm
             self.add_module(name, layer)
@@ -72,10 +75,10 @@ class GroupedBatchNorm(_BatchNorm):
     def _rate(self) -> float:
         """The update rate for the input's tracked groups that leaves every group of the batch with an equal weight."""
         momentum, grouping = self.momentum or 0.0, self.grouping
+        if not grouping.tracked:
+            return 0
         each = momentum / max(1, grouping.total)
-        return grouping.tracked and each * grouping.tracked / (
-            1 - momentum + each * (grouping.first + grouping.tracked)
-        )
+        return each * grouping.tracked / (1 - momentum + each * (grouping.first + grouping.tracked))
 
     def _across_ranks(self, input: Tensor) -> Tensor:
         """One group, of which each rank has an equal part."""
@@ -114,13 +117,15 @@ def running_statistics(module: nn.Module) -> list[Tensor]:
 
 
 @contextmanager
-def keeping_buffers(*modules: nn.Module) -> Iterator[None]:
-    """Passes within it leave the modules' buffers, such as BatchNorm's running statistics, as they were.
+def keeping_buffers(module: nn.Module, names: Iterable[str] | None = None) -> Iterator[None]:
+    """Passes within it leave the module's buffers, or the named ones, as they were: BatchNorm's statistics, for one.
 
-    The layers work on copies: writing old values back would spoil a backward pass that is still to come.
+    The layers work on copies, since writing old values back would spoil a backward pass that is still to come.
     """
-    layers = dict.fromkeys(layer for module in modules for layer in module.modules())
-    kept = [(layer, name, buffer) for layer in layers for name, buffer in layer.named_buffers(recurse=False)]
+    kept = []
+    for path in dict(module.named_buffers()) if names is None else names:
+        owner, _, name = path.rpartition(".")
+        kept.append((module.get_submodule(owner), name, module.get_buffer(path)))
     for layer, name, buffer in kept:
         setattr(layer, name, buffer.clone())
     try:

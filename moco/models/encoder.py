@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moco.errors import MocoError
 from moco.losses.logits import precise, unit
-from moco.models.batchnorm import GroupedBatchNorm, Grouping, group_batchnorm
+from moco.models.batchnorm import GroupedBatchNorm, Grouping, group_batchnorm, keeping_buffers
 from moco.models.fused import fused
 from moco.models.grad_cache import grad_cache
 from moco.system.private import foreach
@@ -68,21 +68,19 @@ class Encoder(nn.Module):
         self.encoded = 0  # rows so far, not counting stored views that are encoded again
         self.micro_batch: int | None = None  # the most rows that a backbone takes at once
         group_batchnorm(self, self.grouping)
+        # State that a layer may change in each pass, other than grouped BatchNorm's: a spectral norm's, for one.
+        self.other_buffers = [
+            f"{prefix}.{name}"
+            for prefix, layer in self.named_modules()
+            for name, buffer in layer.named_buffers(recurse=False)
+            if buffer.is_floating_point() and not isinstance(layer, GroupedBatchNorm)
+        ]
+        self._unchecked_buffers = [name for name in self.other_buffers if name.split(".")[2] == "backbone"]
         self._has_dropout = [any(map(_is_random, tower.modules())) for tower in towers]
 
     @property
     def has_dropout(self) -> bool:
         return any(self._has_dropout)
-
-    @property
-    def other_buffers(self) -> dict[str, Tensor]:
-        """State that a layer may change in each pass, other than grouped BatchNorm's: a spectral norm's, for one."""
-        return {
-            f"{prefix}.{name}": buffer
-            for prefix, layer in self.towers.named_modules()
-            for name, buffer in layer.named_buffers(recurse=False)
-            if buffer.is_floating_point() and not isinstance(layer, GroupedBatchNorm)
-        }
 
     def tower(self, view: int) -> Tower:
         return list(self.towers)[-1 if view else 0]  # type: ignore[return-value]
@@ -134,8 +132,21 @@ class Encoder(nn.Module):
             self.encoded += len(inputs[rows])
             return self._pass(run, backbone, inputs[rows], seeds[rows], view, 0)
 
+        before = {name: self.get_buffer(name).clone() for name in self._unchecked_buffers}
         features = grad_cache(encode, recompute, len(inputs), each, [inputs, *backbone.parameters()])
+        self._require_unchanged(before, tower)
         return self._pass(run_tower, head, features, seeds, view, total)
+
+    def _require_unchanged(self, before: dict[str, Tensor], tower: Tower) -> None:
+        """Once for each tower. A layer with a state of its own would step it for every micro-batch, and twice."""
+        for name, value in before.items():
+            if not torch.equal(value, self.get_buffer(name)):
+                raise MocoError(
+                    f"train.micro_batch would change the result: the backbone updates `{name.split('.', 3)[3]}` in "
+                    "each pass, as spectral norm, F.batch_norm and a tracking InstanceNorm do. Unset train.micro_batch."
+                )
+        prefix = f"towers.{list(self.towers).index(tower)}."
+        self._unchecked_buffers = [name for name in before if not name.startswith(prefix)]
 
     def _run(self, run: Run, inputs: Tensor, seeds: Seeds, view: int, tracked: int) -> Tensor:
         """The first `tracked` rows move BatchNorm's running statistics."""
@@ -158,7 +169,8 @@ class Encoder(nn.Module):
     @torch.no_grad()
     def reencode(self, inputs: Tensor, seeds: Seeds, view: int) -> Tensor:
         """Encode stored samples again, without gradient or BatchNorm updates. Shapes vary, so it is not compiled."""
-        return self._run(run_tower, inputs, seeds, view, tracked=0)
+        with keeping_buffers(self, self.other_buffers):
+            return self._run(run_tower, inputs, seeds, view, tracked=0)
 
     @torch.no_grad()
     def embed(self, inputs: Tensor, view: int = 0, layer: str = "backbone") -> Tensor:

@@ -26,6 +26,7 @@ from moco.methods.in_batch import TwoViews
 from moco.methods.method import Method
 from moco.methods.moco import MemoryBank
 from moco.models.backbones import feature_width
+from moco.models.batchnorm import GroupedBatchNorm
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
 from moco.models.fused import already_fused
 from moco.runs.opening import build_source
@@ -110,8 +111,21 @@ def _optimizer(train: Train, method: Method) -> Optimizer:
     return Optimizer(method.parameters(), train.optimizer, train.weight_decay, scaled, backbone, train.clip, muon)
 
 
-def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, done: int = 0) -> Learner:
+def _thaw_as_saved(method: Method, saved: dict[str, Any]) -> None:
+    """Runs of formats 1 and 2 trained BatchNorm weights that the backbone had frozen, and their optimisers show it."""
+    norms = [layer for layer in method.encoder.modules() if isinstance(layer, GroupedBatchNorm)]
+    frozen = [weight for layer in norms for weight in layer.parameters() if not weight.requires_grad]
+    if len(saved["optimizer"]["state"]) == sum(weight.requires_grad for weight in method.parameters()) + len(frozen):
+        for weight in frozen:
+            weight.requires_grad_()
+
+
+def build_learner(
+    config: Config, planner: Planner, encoder: Encoder, job: Job, saved: dict[str, Any] | None = None
+) -> Learner:
     train, method = config.train, build_method(config, encoder, planner)
+    if saved:
+        _thaw_as_saved(method, saved)
     optimizer = _optimizer(train, method)
     foreign = [str(part) for part in config.step_parts if not part.traits.capturable and part.foreign]
     objective = [part for part in (config.method_part, config.loss_part) if part and part.foreign]
@@ -127,7 +141,7 @@ def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, 
         foreign,
         " or ".join(map(str, objective)),
     )
-    if _compiles(config, planner, done):
+    if _compiles(config, planner, saved["step"] if saved else 0):
         log.info("The first steps take longer: they are compiled. train.compile=false skips that.")
         if train.compile is True or not already_fused(encoder.tower(0).backbone):
             compiled = Compiled(run_tower, "the encoder")
@@ -167,9 +181,7 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     evaluator = ContinualEvaluator(config, source, device, tasks, order) if tasks else Evaluator(config, source, device)
     encoder = build_encoder(config, source.inputs, device, initialise=not saved)
     encoder.set_micro_batch(train.micro_batch, train.batch_size // world_size())
-    learner = build_learner(
-        config, Planner(source, order, device, config.augment.grow_from), encoder, job, saved["step"] if saved else 0
-    )
+    learner = build_learner(config, Planner(source, order, device, config.augment.grow_from), encoder, job, saved)
     trainer = Trainer(learner, evaluator, job, train.log_every, train.checkpoint_every)
     if saved:
         trainer.load_state_dict(saved)
