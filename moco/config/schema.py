@@ -190,7 +190,7 @@ class Model(Section):
     freeze_statistics: bool = False
     """The backbone's BatchNorm keeps the starting weights' statistics, and normalises by them in training too."""
     zero_gains: bool = True
-    """From scratch, start the last BatchNorm gain of each residual block at 0, as timm does. `false`: at 1."""
+    """From scratch, start the last BatchNorm weight of each residual block at 0, as timm does. `false`: at 1."""
     pooling: Literal["auto", "mean", "cls"] = "auto"
     """How tokens become one feature. `auto`: as the weights say, or else `mean`. Relations use their entities."""
     dim: Annotated[int, Field(ge=1, le=65536)] = 128
@@ -323,7 +323,7 @@ class Train(Section):
     weight_decay: Amount = 5e-4
     """LARS exempts biases and normalisation parameters."""
     muon_lr: Positive = 0.02
-    """Muon's peak rate. It follows the schedule of `lr`."""
+    """Muon's peak learning rate, which `lr` does not change. It follows the same schedule."""
     muon_decay: Amount = 0.05
     """Muon's weight decay, which is decoupled."""
     schedule: Literal["cosine", "cosine_epoch", "step", "constant"] = "cosine"

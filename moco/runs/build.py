@@ -102,12 +102,15 @@ def _compiles(config: Config, planner: Planner, done: int) -> bool:
 
 
 def _optimizer(train: Train, method: Method) -> Optimizer:
-    apart, towers = train.backbone_lr is not None or train.head_steps > 0, method.encoder.towers
-    backbone = [p for tower in towers for p in tower.get_submodule("backbone").parameters()] if apart else []
+    backbones = [tower.get_submodule("backbone") for tower in method.encoder.towers]
+    own_rate = train.backbone_lr is not None or train.head_steps > 0
+    backbone = [weight for one in backbones for weight in one.parameters()] if own_rate else []
     scaled, muon = train.precision == "fp16", None
     if train.optimizer == "muon":
         dtype = torch.bfloat16 if train.precision == "bf16" else torch.float32
-        muon = Muon(matrices(method.modules()), train.lr and train.muon_lr / train.lr, train.muon_decay, dtype)
+        muon = Muon(matrices(method, backbones), train.muon_decay, dtype)
+        if not muon.matrices:
+            raise MocoError("train.optimizer=muon finds no hidden linear layer or convolution here. Use sgd or adamw.")
     return Optimizer(method.parameters(), train.optimizer, train.weight_decay, scaled, backbone, train.clip, muon)
 
 

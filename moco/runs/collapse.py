@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from moco.runs.folder import Row
 
 SPREAD = 0.01
-ADVICE = "Try a lower train.lr or a higher method.momentum."
+ADVICE = "Try a lower train.lr (with Muon, train.muon_lr) or a higher method.momentum."
 ALARM = "Features have collapsed"
 _ROWS = 3
 _FROM_STEP = 10  # an untrained encoder's features may lie close together, and early rows are dense

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,17 +16,42 @@ _ITERATIONS, _POLYNOMIAL = 5, (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024
 
 @dataclass(frozen=True)
 class Muon:
-    matrices: list[Tensor]
-    factor: float  # its rate over SGD's
+    matrices: dict[Tensor, float]  # each with the factor on its update
     decay: float
     dtype: torch.dtype  # of the iterations
 
 
-def matrices(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """The weights of linear layers and ungrouped convolutions, but not of those that read an input's few channels."""
-    layers = [layer for layer in modules if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d)]
-    weights = (layer.weight for layer in layers if getattr(layer, "groups", 1) == 1)
-    return list(dict.fromkeys(weight for weight in weights if weight.requires_grad and weight.shape[1] > 4))
+def matrices(model: nn.Module, backbones: Iterable[nn.Module] = ()) -> dict[Tensor, float]:
+    """The weights of linear layers and ungrouped convolutions, with a factor that keeps a tall one's update as large.
+
+    A backbone's first layer is left out, and so is any other that reads only a few channels.
+    """
+    first_layers = [_first_layer(backbone) for backbone in backbones]
+    found = {}
+    layer: Any
+    for layer in model.modules():
+        if not _has_matrix(layer) or layer in first_layers or not layer.weight.requires_grad:
+            continue
+        weight = layer.weight.T if _is_transposed(layer) else layer.weight
+        if weight.shape[1] > 4:
+            found[layer.weight] = max(1, len(weight) ** 2 / weight.numel()) ** 0.5
+    return found
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's linear layers are of this class, and keep their weight as (inputs, outputs)."""
+    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+
+
+def _has_matrix(layer: Any) -> bool:
+    plain = isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d) and getattr(layer, "groups", 1) == 1
+    return plain or _is_transposed(layer)
+
+
+def _first_layer(backbone: nn.Module) -> nn.Module | None:
+    """In a text model this is the embedding, so its first linear layer is a hidden one."""
+    kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Embedding | nn.EmbeddingBag
+    return next((layer for layer in backbone.modules() if isinstance(layer, kinds)), None)
 
 
 def orthogonalised(stack: Tensor) -> Tensor:
@@ -45,7 +71,9 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def turn_into_updates(gradients: list[Tensor], momenta: list[Tensor], dtype: torch.dtype, scaled: bool) -> None:
+def turn_into_updates(
+    gradients: list[Tensor], momenta: list[Tensor], factors: list[float], dtype: torch.dtype, scaled: bool
+) -> None:
     """In place, for a plain SGD step to apply. With `scaled`, gradients may have overflowed."""
     if scaled:  # the step is then skipped, and the momentum must stay as it is
         finite = torch.stack(foreach("norm", gradients)).isfinite().all()
@@ -59,4 +87,4 @@ def turn_into_updates(gradients: list[Tensor], momenta: list[Tensor], dtype: tor
         stack = group[0].new_full((len(group), height, max(matrix.shape[1] for matrix in group)), 0, dtype=dtype)
         foreach("copy_", [padded[:, : matrix.shape[1]] for padded, matrix in zip(stack, group)], group)
         foreach("copy_", group, [padded[:, : m.shape[1]] for padded, m in zip(orthogonalised(stack), group)])
-    foreach("mul_", gradients, [max(1, len(gradient) ** 2 / gradient.numel()) ** 0.5 for gradient in gradients])
+    foreach("mul_", gradients, factors)

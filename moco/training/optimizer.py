@@ -1,4 +1,4 @@
-"""Optimisers whose rate is a tensor and whose state is there from the start, so that a graph can hold them."""
+"""Optimisers whose learning rate is a tensor and whose state is there from the start, so that a graph can hold them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -30,24 +30,24 @@ class Optimizer:
         muon: Muon | None = None,
     ) -> None:
         learnt = [parameter for parameter in parameters if parameter.requires_grad]
+        self.kind, self.weight_decay, self.clip, self.muon = kind, weight_decay, clip, muon
         # A scalar, such as a learnt temperature, never decays. LARS also exempts biases and normalisation layers.
-        self._learnt, self._least = learnt, 2 if kind == "lars" else 1
-        self.decayed, exempt = self._split(self._least)
-        self.kind, self.weight_decay, self.clip, device = kind, weight_decay, clip, learnt[0].device
-        apart, self.muon, matrices = set(backbone), muon, set(muon.matrices if muon else ())
-        decay = 0.0 if kind == "lars" else weight_decay
+        self._learnt, self._decay_from_ndim = learnt, 2 if kind == "lars" else 1
+        self.decayed, exempt = self._split(self._decay_from_ndim)
+        in_backbone, matrices, device = set(backbone), muon.matrices if muon else {}, learnt[0].device
+        decay = 0.0 if kind == "lars" else weight_decay  # LARS applies its own
         kinds: list[tuple[list[Tensor], dict[str, float]]] = [
             ([p for p in self.decayed if p not in matrices], {"weight_decay": decay}),
             (exempt, {"weight_decay": 0.0}),
         ]
         if muon:
-            kinds.append((muon.matrices, {"weight_decay": muon.decay, "momentum": 0.0, "factor": muon.factor}))
-        groups = [
-            {"params": members, "backbone": inside, **options}
-            for inside in (False, True)
-            for parameters, options in kinds
-            if (members := [parameter for parameter in parameters if (parameter in apart) == inside])
-        ]
+            kinds.append((list(matrices), {"weight_decay": muon.decay, "momentum": 0.0, "muon": True}))
+        groups = []
+        for inside in (False, True):
+            for candidates, options in kinds:
+                members = [parameter for parameter in candidates if (parameter in in_backbone) == inside]
+                if members:
+                    groups.append({"params": members, "backbone": inside, **options})
         adam = kind in ("adamw", "lamb")
         self.inner = (
             torch.optim.AdamW(groups, fused=True, capturable=device.type == "cuda")
@@ -62,16 +62,16 @@ class Optimizer:
         self.scaler = torch.amp.GradScaler(device.type, enabled=scaled)
         self._mean = GradientMean(learnt)
 
-    def _split(self, least: int) -> tuple[list[Tensor], list[Tensor]]:
-        return [p for p in self._learnt if p.ndim >= least], [p for p in self._learnt if p.ndim < least]
+    def _split(self, ndim: int) -> tuple[list[Tensor], list[Tensor]]:
+        return [p for p in self._learnt if p.ndim >= ndim], [p for p in self._learnt if p.ndim < ndim]
 
-    def _states(self, least: int) -> list[dict[str, Tensor]]:
-        return [self.inner.state[parameter] for group in self._split(least) for parameter in group]
+    def _states(self, ndim: int) -> list[dict[str, Tensor]]:
+        return [self.inner.state[parameter] for group in self._split(ndim) for parameter in group]
 
     def step(self, loss: Tensor, rate: Tensor) -> None:
         """The backward pass, the mean over ranks and the update. No gradient is left behind.
 
-        `rate` is one number, or two, of which the second is the backbone's.
+        `rate` is one learning rate for all, or the head's and the backbone's, and then Muon's for each.
         """
         self.scaler.scale(loss).backward()
         self._mean.finish()
@@ -80,25 +80,30 @@ class Optimizer:
         if self.clip:
             torch.nn.utils.clip_grad_norm_(self._learnt, self.clip, foreach=True)
         if self.kind == "lars":
-            self._adapt([parameter for parameter in self.decayed if parameter.grad is not None])
-        if self.muon and (moved := [weight for weight in self.muon.matrices if weight.grad is not None]):
-            gradients: list[Any] = [weight.grad for weight in moved]
-            momenta = [self.inner.state[weight]["momentum_buffer"] for weight in moved]
-            turn_into_updates(gradients, momenta, self.muon.dtype, self.scaler.is_enabled())
-        rates = rate.expand(2).unbind()
+            self._lars_scale([parameter for parameter in self.decayed if parameter.grad is not None])
+        if self.muon:
+            self._orthogonalise(self.muon)
+        rates = (rate if rate.ndim else rate.expand(4)).unbind()
         for group in self.inner.param_groups:
-            group["lr"] = rates[group["backbone"]]
-            if "factor" in group:
-                group["lr"] = group["lr"] * group["factor"]
+            group["lr"] = rates[group["backbone"] + (2 if "muon" in group else 0)]
         if self.kind == "lamb":
-            self._relative_step()
+            self._lamb_step()
         else:
             self.scaler.step(self.inner)
         self.scaler.update()
         self.inner.zero_grad()
 
+    def _orthogonalise(self, muon: Muon) -> None:
+        weights = [weight for weight in muon.matrices if weight.grad is not None]
+        if not weights:
+            return
+        gradients: list[Any] = [weight.grad for weight in weights]
+        momenta = [self.inner.state[weight]["momentum_buffer"] for weight in weights]
+        factors = [muon.matrices[weight] for weight in weights]
+        turn_into_updates(gradients, momenta, factors, muon.dtype, self.scaler.is_enabled())
+
     @torch.no_grad()
-    def _relative_step(self) -> None:
+    def _lamb_step(self) -> None:
         """LAMB: each tensor moves in AdamW's direction, by its rate times its own norm."""
         groups = self.inner.param_groups
         weights = [weight for group in groups for weight in group["params"]]
@@ -113,20 +118,20 @@ class Optimizer:
         foreach("add_", weights, before)
 
     @torch.no_grad()
-    def _adapt(self, weights: list[Tensor]) -> None:
+    def _lars_scale(self, weights: list[Tensor]) -> None:
         """LARS: each layer's gradient with its decay, scaled to a fixed share of its weight."""
         if not weights:
             return
         gradients: list[Any] = [weight.grad for weight in weights]
-        size, pull = (torch.stack(foreach("norm", tensors)) for tensors in (weights, gradients))
-        trust = _TRUST * size / (pull + self.weight_decay * size + 1e-8)
+        size, slope = (torch.stack(foreach("norm", tensors)) for tensors in (weights, gradients))
+        trust = _TRUST * size / (slope + self.weight_decay * size + 1e-8)
         foreach("add_", gradients, weights, alpha=self.weight_decay)
-        foreach("mul_", gradients, list(torch.where((size > 0) & (pull > 0), trust, 1.0).unbind()))
+        foreach("mul_", gradients, list(torch.where((size > 0) & (slope > 0), trust, 1.0).unbind()))
 
     def state_dict(self) -> dict[str, Any]:
         """Parameters with at least `least` dimensions come first."""
-        states = dict(enumerate(self._states(self._least)))
-        return {"state": states, "least": self._least, "scaler": self.scaler.state_dict()}
+        states = dict(enumerate(self._states(self._decay_from_ndim)))
+        return {"state": states, "least": self._decay_from_ndim, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """In place. It also clears what a step that failed midway has left."""

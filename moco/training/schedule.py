@@ -3,12 +3,21 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from moco.config.schema import Train
 from moco.data.order import Stage
 
 
-def rates(train: Train, stage: Stage, step: int) -> tuple[float, float]:
-    return learning_rate(train, stage, step), backbone_rate(train, stage, step)
+def rates(train: Train, stage: Stage, step: int) -> tuple[float, ...]:
+    """The head's and the backbone's. With Muon, its own for each of them follow."""
+    plain = learning_rate(train, stage, step), backbone_rate(train, stage, step)
+    if train.optimizer != "muon":
+        return plain
+    if train.lr:  # in float32, as saved runs have rounded it
+        return *plain, *(float(np.float32(rate) * np.float32(train.muon_lr / train.lr)) for rate in plain)
+    own = train.model_copy(update={"lr": train.muon_lr, "backbone_lr": 0 if train.backbone_lr == 0 else None})
+    return *plain, learning_rate(own, stage, step), backbone_rate(own, stage, step)
 
 
 def learning_rate(train: Train, stage: Stage, step: int) -> float:

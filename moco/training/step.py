@@ -166,5 +166,5 @@ class Learner:
 def divergence(step: int, what: str) -> MocoError:
     return MocoError(
         f"Training diverged at step {step}: {what} not finite. The last good checkpoint is kept. "
-        "Try a lower train.lr, a higher method.temperature or train.precision=fp32."
+        "Try a lower train.lr (with Muon, train.muon_lr), a higher method.temperature or train.precision=fp32."
     )

@@ -15,7 +15,8 @@ from tests.helpers import assert_identical, batch_at, finish, run, take_steps, t
 from tests.methods.cases import CASES
 from tests.recording import take_gpu_path
 
-SMALL = "data.size=8 train.lr=0"  # once rounding has moved the weights apart, a ReLU may open in one run alone
+# Once rounding has moved the weights apart, a ReLU may open in one run alone.
+SMALL = "data.size=8 train.lr=0 train.muon_lr=1e-30"
 IMAGES = {name: case for name, case in CASES.items() if name not in ("moco_v3", "continual")} | {
     "moco_v3": "method.name=moco_v3 model.head_norm=true",
     "uneven": "train.batch_size=40",
