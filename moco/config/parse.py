@@ -102,13 +102,14 @@ def canonical(key: str) -> str:
     if plain in ("recipe", "variant"):
         return plain
     if plain not in known:
-        if inside := [name for name in known.values() if name.startswith(f"{plain}.")]:
+        inside = [name for name in known.values() if name.startswith(f"{plain}.")]
+        if inside:
             raise MocoError(f"{key} is a section, not a setting. It holds {', '.join(inside)}.")
         ending = [name for name in known.values() if name.endswith(f".{plain}")]
         hint = f" Did you mean {ending[0]}?" if ending else suggestion(key, known.values())
-        foreign = "." in key and key.partition(".")[0].lower() not in _sections()
-        advice = " A part's own settings are its keyword-only parameters, after a `*`, and need its --plugin."
-        raise MocoError(f"{key} is not a setting.{hint}{advice * foreign}")
+        if "." in key and key.partition(".")[0].lower() not in _sections():
+            hint += " A part's own settings are its keyword-only parameters, after a `*`, and need its --plugin."
+        raise MocoError(f"{key} is not a setting.{hint}")
     return known[plain]
 
 
@@ -181,17 +182,21 @@ def _convert(key: str, value: Any) -> Any:
     return value
 
 
+def _explain(problem: Mapping[str, Any], section: tuple[str, ...]) -> str:
+    """One of pydantic's errors, as a line that names the setting."""
+    key = ".".join(map(str, [*section, *problem["loc"]][:2]))
+    if problem["type"] != "missing":
+        return f"{key}={problem['input']!s:.80}: {problem['msg']}."
+    if len(problem["loc"]) > 1:
+        return f"{key}={problem['input']!s:.80}: Too few values."
+    return f"{key}: {problem['msg']}."
+
+
 def _checked(model: type[Model], values: Mapping[str, Any], *section: str) -> Model:
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        lines = [
-            ".".join(map(str, [*section, *e["loc"]][:2]))
-            + f"={e['input']!s:.80}" * (e["type"] != "missing" or len(e["loc"]) > 1)
-            + (": Too few values." if e["type"] == "missing" and len(e["loc"]) > 1 else f": {e['msg']}.")
-            for e in error.errors()
-        ]
-        raise MocoError("\n".join(lines)) from error
+        raise MocoError("\n".join(_explain(problem, section) for problem in error.errors())) from error
 
 
 def converted(key: str, value: Any) -> Any:
@@ -207,14 +212,16 @@ def validate(settings: Mapping[str, Any]) -> Config:
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = _convert(key, value)
     config = _checked(Config, {name: value for name, value in tree.items() if name in Config.model_fields})
-    if lapsed := rules.unused(config).keys() & settings.keys():
-        return validate({key: value for key, value in settings.items() if key not in lapsed})
+    unused = rules.unused(config).keys() & settings.keys()
+    if unused:
+        return validate({key: value for key, value in settings.items() if key not in unused})
     own = {
         part.name: _checked(part.options, tree.get(part.name, {}), part.name).model_dump(mode="json")
         for part in config.foreign_parts
         if part.options.model_fields
     }
-    rules.check(config := config.model_copy(update=own))
+    config = config.model_copy(update=own)
+    rules.check(config)
     return config
 
 

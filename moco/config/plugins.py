@@ -11,7 +11,7 @@ from types import ModuleType
 from moco.config.registry import FROM_FILE, digest
 from moco.errors import MocoError
 
-_LOADED: dict[str, ModuleType] = {}  # by what another process has to be told
+_LOADED: dict[str, ModuleType] = {}  # by the name or path that would load each in another process
 _SOURCES: dict[str, bytes] = {}  # of the files, as they were loaded
 _PACKAGES: set[str] = set()  # the top-level module of every plugin, also of one that failed to load
 
@@ -25,14 +25,15 @@ def _load_installed() -> None:
         except Exception as error:
             package = entry.dist.name if entry.dist else entry.module
             raise MocoError(
-                f"The installed plugin {package} cannot be loaded ({error}). Mend it, or uninstall it."
+                f"The installed plugin {package} cannot be loaded ({error}). Fix it, or uninstall it."
             ) from error
 
 
 def _load_file(path: Path) -> None:
     if not path.is_file():
         raise MocoError(f"--plugin {path}: there is no such file.")
-    if (source := path.read_bytes()) == _SOURCES.get(str(path)) and str(path) in _LOADED:
+    source = path.read_bytes()
+    if source == _SOURCES.get(str(path)) and str(path) in _LOADED:
         return
     try:
         code = compile(source, path, "exec")  # cached bytecode could miss an edit
@@ -51,9 +52,10 @@ def load(plugins: str | Path | Iterable[str | Path] = ()) -> None:
     """Each is a module's name, or a .py file, which is run again if it has changed."""
     _load_installed()
     for plugin in map(str, [plugins] if isinstance(plugins, str | Path) else plugins):
+        package = plugin.partition(".")[0]
         if plugin.endswith(".py"):
             _load_file(Path(plugin).expanduser().resolve())
-        elif all(map(str.isidentifier, plugin.split("."))) and util.find_spec(package := plugin.partition(".")[0]):
+        elif all(map(str.isidentifier, plugin.split("."))) and util.find_spec(package):
             _PACKAGES.add(package)
             _LOADED[plugin] = import_module(plugin)
         else:

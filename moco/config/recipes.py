@@ -24,7 +24,8 @@ def names(folder: Path = FOLDER) -> list[str]:
 
 def find(recipe: str, beside: Path = Path(), folders: tuple[Path, ...] = (FOLDER,)) -> Path:
     shipped = {name: folder for folder in folders for name in names(folder)}
-    if (name := recipe.lower()) in shipped:
+    name = recipe.lower()
+    if name in shipped:
         return shipped[name] / f"{name}.yaml"
     if (beside / recipe).is_file():
         return beside / recipe
@@ -58,7 +59,8 @@ def read(path: Path, built_on_it: tuple[Path, ...] = (), pretrained: bool = Fals
 
 def _extended(changes: Settings) -> Path | None:
     """The settings file of the run that `train.extend` names."""
-    if not (given := converted("train.extend", changes.get("train.extend"))):
+    given = converted("train.extend", changes.get("train.extend"))
+    if not given:
         return None
     file = (Path(given).parent if Path(given).is_file() else Path(given)) / "config.yaml"
     if not file.is_file():
@@ -77,14 +79,15 @@ def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
     if converted("model.pretrained", (settings | changes).get("model.pretrained", False)):
         settings = read(path, pretrained=True)
     if path.name == "config.yaml" and extended:
-        lapsed = ["out", "train.steps"] if "train.epochs" in changes else ["out"]
-        settings, name = settings | dict.fromkeys(lapsed), path.resolve().parent.name
+        dropped = ["out", "train.steps"] if "train.epochs" in changes else ["out"]
+        settings, name = settings | dict.fromkeys(dropped), path.resolve().parent.name
     elif path.name == "config.yaml" and path.with_name("checkpoint.pt").exists():
         settings["out"] = str(path.parent)  # a run's own settings continue it, wherever it has been moved
     settings |= changes
     config = validate(settings)
     kept = settings_of(config)
-    if idle := [key for key in changes if key not in kept]:
+    idle = [key for key in changes if key not in kept]
+    if idle:
         raise MocoError(
             f"{idle[0]} would be ignored, since this run does not use the part {idle[0].partition('.')[0]}."
         )

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
 
-from moco.config.essence import essence
+from moco.config.code_hash import code_hash
 from moco.config.traits import Traits
 from moco.errors import MocoError, suggestion
 
@@ -60,8 +60,8 @@ class Part:
 
     @property
     def digest(self) -> str:
-        """A part without a file is looked at anew, since a notebook may have changed what it reads."""
-        return self.known_digest or essence(self.target)
+        """A part without a file is hashed anew, since a notebook may have changed what it reads."""
+        return self.known_digest or code_hash(self.target)
 
     def __str__(self) -> str:
         return f"the {self.kind} {self.name}"
@@ -119,7 +119,8 @@ def find(setting: str, name: str | None) -> Part | None:
 
 
 def require(setting: str, name: str) -> Part:
-    if part := find(setting, name):
+    part = find(setting, name)
+    if part:
         return part
     known = [part.name for part in parts(setting) if part.target]
     raise MocoError(
@@ -162,7 +163,7 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _evident(kind: str, target: Any) -> dict[str, Any]:
+def _implied_traits(kind: str, target: Any) -> dict[str, Any]:
     """The traits that its parameters show."""
     names = _parameters(target)
     tempered = {"tempered": "temperature" in names and names["temperature"].kind is not inspect.Parameter.KEYWORD_ONLY}
@@ -183,7 +184,7 @@ def describe(kind: str, name: str, target: Any, traits: Mapping[str, Any]) -> Pa
         raise MocoError(f"The {kind} {name} must be a function. Anything that is learnt belongs in a method.")
     lazy = isinstance(target, str)
     try:
-        checked = Traits(**({} if lazy else _evident(kind, target)) | dict(traits))
+        checked = Traits(**({} if lazy else _implied_traits(kind, target)) | dict(traits))
     except ValidationError as error:
         problem = error.errors()[0]
         trait = str(problem["loc"][0])
@@ -219,7 +220,7 @@ def register(kind: Kind, name: str, **traits: Any) -> Callable[[T], T]:
 
 @contextmanager
 def lent(given: list[Part]) -> Iterator[None]:
-    """Registered for a while."""
+    """Register these parts until the block ends."""
     keys = [(SETTING[part.kind], part.name) for part in given]
     _PARTS.update(zip(keys, given))
     try:
@@ -238,7 +239,8 @@ def record(part: Part) -> dict[str, Any]:
 def expect(label: str, saved: Mapping[str, Any]) -> None:
     """Let a recorded part, such as `backbone.tiny`, stand in by name, so that its run can be read without it."""
     kind, _, name = label.partition(".")
-    if (known := find(SETTING[kind], name)) is None or known.target is None:
+    known = find(SETTING[kind], name)
+    if known is None or known.target is None:
         fields: dict[str, Any] = dict.fromkeys(saved["settings"], (Any, None))
         options, traits = create_model(name, __base__=Options, **fields), Traits(**saved["traits"])
         _PARTS[SETTING[kind], name] = Part(kind, name, None, traits, options, saved["origin"], saved["digest"])

@@ -65,10 +65,10 @@ def _method_conflicts(config: Config) -> Iterator[str]:
         yield f"negatives.strategy=given needs method.name={_having('method.name', 'given')}."
     if method.loss and not traits.loss:
         yield f"method.name={method.name} has a loss of its own. method.loss is for {_having('method.name', 'loss')}."
-    if (part := config.objective_has("classes")) and negatives != type(negatives)():
-        yield f"{_named(config, part)} contrasts with classes, not samples. Leave negatives.* unset."
-    if (part := config.objective_has("bank")) and not bank:
-        yield f"{_named(config, part)} takes its prototypes from a bank. Set queue.kind=bank."
+    if config.objective_has("classes") and negatives != type(negatives)():
+        yield f"{_setting_with(config, 'classes')} contrasts with classes, not samples. Leave negatives.* unset."
+    if config.objective_has("bank") and not bank:
+        yield f"{_setting_with(config, 'bank')} takes its prototypes from a bank. Set queue.kind=bank."
     if bank and (traits.stores or config.stored_sides) and not traits.forms:
         yield f"method.name={method.name} has no form for a bank. Set queue.kind=fifo."
     if traits.descriptions and not source.descriptions:
@@ -77,11 +77,12 @@ def _method_conflicts(config: Config) -> Iterator[str]:
         yield "method.symmetric is for pairs, and for methods with a key encoder and queue.kind=fifo."
     elif method.symmetric and config.two_views:
         yield f"With no store and no momentum, {method.name} has both views as anchors. Unset method.symmetric."
-    if (part := config.objective_has("cosine")) and method.similarity == "dot":
-        yield f"{_named(config, part)} is defined on cosines. Set method.similarity=cosine."
+    if config.objective_has("cosine") and method.similarity == "dot":
+        yield f"{_setting_with(config, 'cosine')} is defined on cosines. Set method.similarity=cosine."
     by_similarity = negatives.strategy == "mined" or {negatives.max_similarity, negatives.positive_margin} != {None}
-    if (part := config.objective_has("soft")) and (by_similarity or bank):
-        yield f"{_named(config, part)} needs a key, and negatives that are not chosen by their similarity to the query."
+    if config.objective_has("soft") and (by_similarity or bank):
+        setting = _setting_with(config, "soft")
+        yield f"{setting} needs a key, and negatives that are not chosen by their similarity to the query."
     if loss and method.age_decay != 1 and not loss.traits.decays:
         yield f"{_named(config, loss)} would ignore method.age_decay. Unset it."
     if source.towers > 1 and (bank or traits.one_tower):
@@ -96,6 +97,10 @@ def _named(config: Config, part: Part) -> str:
     """The setting that chose the method or its loss."""
     chosen = part.kind == "method" or config.method.loss
     return f"{SETTING[part.kind]}={part.name}" if chosen else f"method.name={config.method.name}"
+
+
+def _setting_with(config: Config, trait: str) -> str:
+    return _named(config, config.objective_has(trait) or config.method_part)
 
 
 def _memory_conflicts(config: Config) -> Iterator[str]:
@@ -158,11 +163,11 @@ def label_user(config: Config) -> str:
         return "negatives.mask_same_label"
     if config.eviction_part.traits.labels:
         return f"queue.evict={config.queue.evict}"
-    return _named(config, part) if (part := config.objective_has("labels")) else "continual.tasks"
+    return _setting_with(config, "labels") if config.objective_has("labels") else "continual.tasks"
 
 
 def unused(config: Config) -> dict[str, Part]:
-    """Settings of ours that a foreign part replaces. A recipe's values for them lapse, and a user's are refused."""
+    """Settings of ours that a foreign part replaces. A recipe's values are dropped, and a user's refused."""
     views, objective = config.views_part, config.loss_part or config.method_part
     found = {
         f"augment.{name}": views for name in type(config.augment).model_fields if name != "views" and views.foreign
@@ -173,13 +178,15 @@ def unused(config: Config) -> dict[str, Part]:
 
 def check(config: Config) -> None:
     kinds = _data_conflicts, _method_conflicts, _memory_conflicts, _fresh_conflicts, _side_conflicts
-    if conflicts := [conflict for kind in kinds for conflict in kind(config)]:
+    conflicts = [conflict for kind in kinds for conflict in kind(config)]
+    if conflicts:
         raise MocoError("\n".join(conflicts))
 
 
 def check_launch(config: Config, processes: int) -> None:
     """What can be refused on this machine before torch is loaded."""
-    if absent := [part for part in config.foreign_parts if part.target is None]:
+    absent = [part for part in config.foreign_parts if part.target is None]
+    if absent:
         raise missing(absent)
     if config.data.root and not Path(config.data.root).exists():
         raise MocoError(f"data.root: {config.data.root} does not exist.")

@@ -1,4 +1,4 @@
-"""The mean of the ranks' gradients, exchanged in buckets while the backward pass goes on.
+"""The mean of the ranks' gradients, exchanged in buckets during the backward pass.
 
 DistributedDataParallel does the same, but regroups its buckets after one step. That changes the order of additions,
 and so the last bits of a resumed run, and it cannot be captured before its twelfth step.
@@ -41,7 +41,8 @@ class GradientMean:
         filled = _BUCKET_ELEMENTS
         for parameter in reversed(parameters) if active() else ():  # about the order in which gradients arrive
             if filled >= _BUCKET_ELEMENTS:
-                groups, filled = [*groups, []], 0
+                groups.append([])
+                filled = 0
             groups[-1].append(parameter)
             filled += parameter.numel()
         self._buckets = [_Bucket(group) for group in groups]

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from moco.errors import MocoError, Stopped
 
 T = TypeVar("T")
-_PATIENCE = timedelta(hours=2)  # rank 0 may be fitting a probe while the others wait
+_TIMEOUT = timedelta(hours=2)  # rank 0 may be fitting a probe while the others wait
 _CAUSE = "cause"
 
 
@@ -55,7 +55,8 @@ def _recorded_cause(store: Any) -> str | None:
 def _watch(store: Any, done: threading.Event) -> None:
     """End this rank when another has failed. A rank waiting inside NCCL could not notice by itself."""
     while not done.wait(1.0):
-        if (cause := _recorded_cause(store)) and not done.wait(2.0):
+        cause = _recorded_cause(store)
+        if cause and not done.wait(2.0):
             print(f"moco: stopping because {cause}", file=sys.stderr, flush=True)
             os._exit(1)
 
@@ -90,18 +91,20 @@ def join(device: torch.device) -> Iterator[Job]:
     # torchrun keeps one store across restarts; without a prefix, ranks would dial the dead ones' addresses.
     store = dist.PrefixStore(f"moco/{_attempt(shared, rank, size)}", shared)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     done = threading.Event()
     threading.Thread(target=_watch, args=(store, done), daemon=True).start()
     try:
-        yield Job(dist.new_group(backend="gloo", timeout=_PATIENCE))
+        yield Job(dist.new_group(backend="gloo", timeout=_TIMEOUT))
     except Stopped:
         dist.destroy_process_group()
         raise
     except Exception as error:
         if not isinstance(error, MocoError):
-            if cause := _recorded_cause(store):
+            cause = _recorded_cause(store)
+            if cause:
                 raise MocoError(f"stopping because {cause}") from error
+            # Gloo reports a lost peer as a plain RuntimeError, so only its text tells.
             if isinstance(error, dist.DistError) or "gloo" in str(error):
                 raise MocoError(f"rank {rank} lost another rank, which may have been killed: {error}") from error
         with suppress(RuntimeError):

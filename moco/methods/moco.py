@@ -15,7 +15,7 @@ from moco.methods.method import Loss, Method, Outcome
 from moco.methods.refresh import StoredViews
 from moco.methods.store import QueueStore, Store
 from moco.models.encoder import Encoder
-from moco.system.device import beside
+from moco.system.device import in_second_stream
 
 
 class MoCo(Method):
@@ -105,7 +105,7 @@ class KeyEncoder(nn.Module):
 
         # Where a BatchNorm group spans ranks, the two passes must not exchange statistics at the same time.
         whole_groups = len(batch.key_views[first]) >= self.encoder.group_size
-        batch.held[self] = beside(encode, batch.ids.device, overlap=whole_groups)
+        batch.held[self] = in_second_stream(encode, batch.ids.device, overlap=whole_groups)
 
     @torch.no_grad()
     def _encode(self, batch: Batch, view: int, stored: StoredViews | None = None) -> Tensor:

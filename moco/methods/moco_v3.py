@@ -13,7 +13,7 @@ from moco.losses.in_batch import moco_v3_loss
 from moco.methods.batch import Batch, Contrast
 from moco.methods.method import Method, Outcome
 from moco.models.encoder import Encoder
-from moco.system.device import beside
+from moco.system.device import in_second_stream
 
 
 class MoCoV3(Method):
@@ -34,7 +34,7 @@ class MoCoV3(Method):
 
     def forward(self, batch: Batch) -> Outcome:
         whole_groups = len(batch.views[0]) >= self.encoder.group_size
-        key_pass = beside(lambda: self._keys(batch), batch.ids.device, overlap=whole_groups)
+        key_pass = in_second_stream(lambda: self._keys(batch), batch.ids.device, overlap=whole_groups)
         queries = self.encode(batch, 0), self.encode(batch, 1)
         keys = key_pass()
         candidates = self.in_batch(batch, gather(keys[0])), self.in_batch(batch, gather(keys[1]))

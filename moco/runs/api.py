@@ -12,7 +12,7 @@ from torch import nn
 
 from moco.config import plugins as loader
 from moco.config import recipes, registry
-from moco.config.essence import essence
+from moco.config.code_hash import code_hash
 from moco.config.identity import short_hash
 from moco.config.parse import Settings, amend, flatten, settings_of
 from moco.config.registry import PYTHON, SETTING, Part
@@ -23,7 +23,7 @@ from moco.runs.export import stock_backbone
 from moco.runs.folder import Row, RunFolder
 from moco.runs.trained import load_trained
 from moco.runs.weights import stock_model
-from moco.system.device import untuned_afterwards
+from moco.system.device import restoring_torch_settings
 from moco.system.printing import printing
 from moco.system.processes import process_count
 from moco.system.seeding import seeded
@@ -32,7 +32,7 @@ _GIVEN = "given"  # the name of each part that is passed as an object
 
 
 def _given(kind: str, target: Any, content: Any = None) -> Part:
-    return replace(registry.describe(kind, _GIVEN, target, {}), origin=PYTHON, known_digest=essence(content))
+    return replace(registry.describe(kind, _GIVEN, target, {}), origin=PYTHON, known_digest=code_hash(content))
 
 
 def _given_backbone(module: nn.Module) -> Part:
@@ -109,12 +109,13 @@ def train(
         given.append(_given_backbone(backbone))
     if views is not None:
         given.append(_given("views", lambda: views, views))
-    with registry.lent(given), printing(), untuned_afterwards(), seeded(0), torch.enable_grad():
+    with registry.lent(given), printing(), restoring_torch_settings(), seeded(0), torch.enable_grad():
         chosen = {
             key: str(value) if isinstance(value, Path) else value for key, value in flatten(settings or {}).items()
         }
         named = {SETTING[part.kind]: _GIVEN for part in given}
-        if twice := [key for key in named if chosen.get(key, _GIVEN) != _GIVEN]:
+        twice = [key for key in named if chosen.get(key, _GIVEN) != _GIVEN]
+        if twice:
             raise MocoError(f"{twice[0]} is set, and an object is passed for it too.")
         config = recipes.load(
             str(recipe) if recipe else None, ({"data.root": None} if dataset is not None else {}) | chosen | named

@@ -64,8 +64,8 @@ def _tower(config: Config, inputs: list[Spec], side: int, initialise: bool) -> t
             raise MocoError(f"{model.backbone} reads inputs of one size only. Set augment.grow_from=1.") from error
     head: nn.Module = nn.Identity()
     if model.head != "none":
-        hidden, norm = [model.hidden] * (model.head_layers - 1) * (model.head == "mlp"), model.head_norm
-        head, width = mlp([width, *hidden, model.dim], norm, end_in_norm=norm), model.dim
+        hidden = [model.hidden] * (model.head_layers - 1) if model.head == "mlp" else []
+        head, width = mlp([width, *hidden, model.dim], model.head_norm, end_in_norm=model.head_norm), model.dim
     predictor = (
         mlp([width, model.hidden, width], True, model.predictor_norm) if config.method_part.traits.predictor else None
     )

@@ -84,7 +84,7 @@ def _second_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def beside(work: Callable[[], T], device: torch.device, overlap: bool = True) -> Callable[[], T]:
+def in_second_stream(work: Callable[[], T], device: torch.device, overlap: bool = True) -> Callable[[], T]:
     """Start `work`, on a GPU in a stream of its own. Call the result to have later work wait for it."""
     if device.type != "cuda" or not overlap:
         done = work()
@@ -169,8 +169,8 @@ class Stopwatch:
 
 
 @contextmanager
-def untuned_afterwards() -> Iterator[None]:
-    """Takes back `tune_process` and `choose_device`, for a process that is not ours."""
+def restoring_torch_settings() -> Iterator[None]:
+    """Undoes `tune_process` and `choose_device` on leaving, for a process that is the user's."""
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.allow_tf32, torch.get_float32_matmul_precision()
     index = torch.cuda.current_device() if torch.cuda.is_initialized() else None

@@ -11,9 +11,12 @@ class _Printer(logging.Handler):
     """Looks up the stream for each message, so that lines appear above a live progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if os.environ.get("RANK", "0") == "0":
-            warning = record.levelno >= logging.WARNING
-            print("Warning: " * warning + record.getMessage(), file=sys.stderr if warning else sys.stdout, flush=True)
+        if os.environ.get("RANK", "0") != "0":
+            return
+        if record.levelno >= logging.WARNING:
+            print(f"Warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)
 
 
 @contextmanager

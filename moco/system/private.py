@@ -33,7 +33,8 @@ def dot_rows(left: Tensor, right: Tensor) -> Tensor:
 
 def foreach(method: str, tensors: Sequence[Tensor], *arguments: Any, **options: Any) -> list[Tensor]:
     """`tensor.method(…)` for each tensor, in one launch. An argument is a list, or one value for all."""
-    if tensors and (fused := getattr(torch, f"_foreach_{method}", None)):
+    fused = getattr(torch, f"_foreach_{method}", None)
+    if tensors and fused:
         return fused(list(tensors), *arguments, **options)
     columns = [argument if isinstance(argument, list) else [argument] * len(tensors) for argument in arguments]
     return [getattr(tensor, method)(*row, **options) for tensor, *row in zip(tensors, *columns)]

@@ -31,7 +31,7 @@ def reseed(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Those three, and the device's."""
+    """Seeds Python's, NumPy's and torch's generators, also on `device`, and restores them on leaving."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.device("cpu")
     try:
         with torch_seeded(seed, cpu), torch_seeded(seed, device or cpu):

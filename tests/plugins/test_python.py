@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 
 import moco
 from moco.commands.main import main
-from moco.config.essence import essence
+from moco.config.code_hash import code_hash
 from moco.training.step import Learner
 from tests.helpers import ROOT, assert_identical, finish, image_folder, settings, start, untimed
 
@@ -158,7 +158,7 @@ def test_the_exports_are_listed_for_editors():
 
 def in_a_cell(source, name):
     exec(f"import torch\nfrom torchvision.transforms import Lambda\n{source}", cell := {"__name__": "__main__"})
-    return essence(cell[name])
+    return code_hash(cell[name])
 
 
 @pytest.mark.parametrize(
@@ -177,10 +177,9 @@ def test_objects_that_print_alike_are_told_apart(source):
 
 
 def test_an_object_is_the_same_in_another_process():
-    script = "import timm, torch; from torchvision.transforms import v2; from moco.config.essence import essence; "
-    script += (
-        "torch.manual_seed(0); print(essence([timm.create_model('test_resnet'), v2.RandAugment(), lambda: {'a', 'b'}]))"
-    )
+    script = "import timm, torch; from torchvision.transforms import v2; from moco.config.code_hash import code_hash; "
+    script += "torch.manual_seed(0); "
+    script += "print(code_hash([timm.create_model('test_resnet'), v2.RandAugment(), lambda: {'a', 'b'}]))"
     first, second = (start("-c", script, PYTHONHASHSEED=seed) for seed in "12")
     assert finish(first) == finish(second)
 

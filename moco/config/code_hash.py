@@ -15,7 +15,7 @@ from typing import Any
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 
 
-def _of_a_library(value: Any) -> bool:
+def _from_a_library(value: Any) -> bool:
     package = (getattr(value, "__module__", None) or "").partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     return package in {*sys.stdlib_module_names, "moco"} or "site-packages" in file or "dist-packages" in file
@@ -28,7 +28,8 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _inside(value: Any) -> list[Any]:
+def _contents(value: Any) -> list[Any]:
+    """What stands for this object in the digest."""
     if isinstance(value, Mapping):
         return [part for item in value.items() for part in item]
     if isinstance(value, list | tuple | set | frozenset):
@@ -45,10 +46,10 @@ def _inside(value: Any) -> list[Any]:
         # Of the globals that it reads, constants and code count. Data and logs do not.
         read = [value.__globals__.get(name) for name in _names(value.__code__)]
         constants = [one for one in read if callable(one) or isinstance(one, (*_PLAIN, tuple))]
-        return held if _of_a_library(value) else [*held, value.__code__, *constants]
+        return held if _from_a_library(value) else [*held, value.__code__, *constants]
     if inspect.isclass(value):
         own = {name: one for name, one in vars(value).items() if inspect.isfunction(one) or not name.startswith("_")}
-        return [value.__qualname__] if _of_a_library(value) else [value.__qualname__, value.__bases__, own]
+        return [value.__qualname__] if _from_a_library(value) else [value.__qualname__, value.__bases__, own]
     if inspect.ismodule(value):
         return [value.__name__]
     if hasattr(value, "detach") and hasattr(value, "requires_grad"):
@@ -62,13 +63,14 @@ def _inside(value: Any) -> list[Any]:
     return [type(value), attributes, *wrapped]
 
 
-def essence(root: Any) -> str:
+def code_hash(root: Any) -> str:
     digest, waiting, seen = hashlib.sha256(), [root], dict[int, Any]()  # `seen` keeps its objects, and so their ids
     while waiting:
-        if isinstance(value := waiting.pop(), _PLAIN):
+        value = waiting.pop()
+        if isinstance(value, _PLAIN):
             digest.update(repr(value).encode())
         elif id(value) not in seen or isinstance(value, tuple):  # equal tuples are shared or not by chance
             seen[id(value)] = value
-            inside = _inside(value)
-            waiting += [len(inside), *inside]
+            contents = _contents(value)
+            waiting += [len(contents), *contents]
     return digest.hexdigest()[:16]
