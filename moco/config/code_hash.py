@@ -17,6 +17,8 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 
 def _from_a_library(value: Any) -> bool:
     package = (getattr(value, "__module__", None) or "").partition(".")[0]
+    if package == "__main__":  # the user's, even where a library's launcher has started Python
+        return False
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     return package in {*sys.stdlib_module_names, "moco"} or "site-packages" in file or "dist-packages" in file
 

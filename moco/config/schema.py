@@ -349,7 +349,7 @@ class Train(Section):
     keep: list[Literal["best", "evaluations"]] = []
     """Further checkpoints: `best.pt`, by the first metric on validation data, and `step-N.pt` at each evaluation."""
     extend: str | None = None
-    """A finished run or a kept checkpoint to continue from, in a new folder. `epochs` and `steps` count from its start."""
+    """A finished run or a kept checkpoint to continue, in a new folder. `epochs` and `steps` count from its start."""
 
 
 class Eval(Section):
