@@ -14,12 +14,14 @@ setup(
     install_requires=Path(__file__).with_name("requirements.txt").read_text().split(),
     extras_require={
         "text": ["transformers>=5"],
-        "dicom": ["pydicom>=3"],
+        "dicom": ["pydicom>=3", "python-gdcm>=3.0.24", "pyjpegls>=1.4"],
         "heic": ["pillow-heif>=1"],
         "bench": ["lightly>=1.6", "pandas", "sentence-transformers[train]>=5"],
         "dev": [
             "transformers>=5",
             "pydicom>=3",
+            "python-gdcm>=3.0.24",
+            "pyjpegls>=1.4",
             "pillow-heif>=1",
             "pytest",
             "pytest-xdist",
@@ -28,6 +30,7 @@ setup(
             "import-linter",
             "types-PyYAML",
             "pytorch-metric-learning",
+            "pytrec-eval-terrier",
             "pandas",
             "sentence-transformers>=5",
         ],

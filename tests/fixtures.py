@@ -46,6 +46,12 @@ def text_model(folder, dropout=0.1):
     BertModel(BertConfig(vocab_size=len(vocabulary), **sizes, **rates)).save_pretrained(folder)
 
 
+def tokens_of(texts, model, limit):
+    from moco.data.sources.tokens import Texts, Tokenizer, Tokens
+
+    return Tokens(Texts.of(texts), Tokenizer(str(model), limit, torch.device("cpu")))
+
+
 def make_everything(root: Path):
     random = np.random.default_rng(0)
     text_model(root / "bert")

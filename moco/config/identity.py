@@ -44,6 +44,11 @@ def settings_from_format_1(settings: Settings) -> Settings:
     return changed
 
 
+def settings_from_format_2(settings: Settings) -> Settings:
+    """`column` was the default. A run's own data is still read by the rules that it began with."""
+    return settings | ({"data.split_by": "auto"} if settings.get("data.split_by") == "column" else {})
+
+
 def differences(saved: Config, wanted: Config) -> list[str]:
     before, now = experiment(saved), experiment(wanted)
     if wanted.train.precision == "auto":

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moco.config.identity import experiment_hash, settings_from_format_1
+from moco.config.identity import experiment_hash, settings_from_format_1, settings_from_format_2
 from moco.config.parse import Settings, converted, expand_variant, from_saved, read_yaml, settings_of, validate
 from moco.config.rules import unused
 from moco.config.schema import Config
@@ -48,6 +48,8 @@ def read(path: Path, built_on_it: tuple[Path, ...] = (), pretrained: bool = Fals
         raise MocoError(f"{path}: {error}") from error
     if not version and path.name == "config.yaml" and any(path.with_name(name).exists() for name in _OF_A_RUN):
         settings = settings_from_format_1(settings)
+    if version == "2":
+        settings = settings_from_format_2(settings)
     if instead and pretrained:
         settings |= read(find(instead, path.parent), (*built_on_it, path.resolve()))
     if "recipe" not in settings:

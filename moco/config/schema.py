@@ -32,8 +32,10 @@ class Data(Section):
     """What the validation split is called."""
     test_names: list[str] = ["test", "testing"]
     """What the test split is called."""
-    split_by: Literal["column", "name"] = "column"
-    """Which decides, where a table in a folder has both a split column and a split in its name."""
+    split_by: Literal["auto", "column", "name"] = "auto"
+    """What alone gives the split, where a split column and the names of files disagree. `auto`: refused there."""
+    files: list[str] | None = None
+    """Patterns of the files to read below `root`, such as `en/*`. Unset: all, if they look like one data set."""
     shared_columns: list[Literal["text", "second", "negative", "image", "caption"]] = []
     """Columns whose content is meant to recur across splits, such as captions that are class names."""
     suffixes: list[str] | None = None
@@ -75,7 +77,7 @@ class Data(Section):
     corpus: str | None = None
     """A file of more passages for held-out questions to search."""
     min_score: float | None = None
-    """Train only on sentence pairs or ratings that score at least this."""
+    """Train only on pairs or ratings that score at least this. It also says which judged passages are right."""
     prompt: str = "{}"
     """For zero-shot classification: a caption, with `{}` for the class."""
     window: Annotated[int, Field(ge=16)] = 256

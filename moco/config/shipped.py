@@ -9,16 +9,16 @@ def _ship(kind: Kind, name: str, target: str, **traits: Any) -> None:
     register(kind, name, **{"capturable": True} | traits)(f"moco.{target}")
 
 
-_ship("source", "digits", "data.sources.public:open_digits", input="image", grey=True, root="refused")
-_ship("source", "fashion-mnist", "data.sources.public:open_fashion", input="image", grey=True)
-_ship("source", "cifar10", "data.sources.public:open_cifar10", input="image")
-_ship("source", "cifar100", "data.sources.public:open_cifar100", input="image")
-_ship("source", "folder", "data.sources.folder:open_folder", input="image", root="needed")
+_ship("source", "digits", "data.sources.images:open_digits", input="image", grey=True, root="refused")
+_ship("source", "fashion-mnist", "data.sources.images:open_fashion", input="image", grey=True)
+_ship("source", "cifar10", "data.sources.images:open_cifar", input="image")
+_ship("source", "cifar100", "data.sources.images:open_cifar", input="image")
+_ship("source", "folder", "data.sources.images:open_folder", input="image", root="needed")
 for _name, _class in (("sentences", "Sentences"), ("sentence-pairs", "SentencePairs")):
     _ship(
         "source",
         _name,
-        f"data.sources.sentences:{_class}",
+        f"data.sources.text:{_class}",
         input="text",
         root="needed",
         tasks=["similarity"],
@@ -27,13 +27,13 @@ for _name, _class in (("sentences", "Sentences"), ("sentence-pairs", "SentencePa
 _ship(
     "source",
     "questions",
-    "data.sources.questions:Questions",
+    "data.sources.text:Questions",
     input="text",
     root="needed",
     tasks=["retrieval"],
     prefixes=True,
 )
-_ship("source", "relations", "data.sources.relations:Relations", input="text", root="needed", descriptions=True)
+_ship("source", "relations", "data.sources.text:Relations", input="text", root="needed", descriptions=True)
 _ship(
     "source",
     "captions",

@@ -5,16 +5,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from moco.errors import MocoError
+
 log = logging.getLogger("moco")
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def is_note(name: str) -> bool:
-    """A file that comes with data and holds none, so that its being left out is no news."""
-    return name.lower().startswith(("readme", "license", "licence", "~$", "thumbs.db", "desktop.ini"))
 
 
 def printable(name: str) -> str:
@@ -23,13 +16,18 @@ def printable(name: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def some(names: Sequence[str | Path], limit: int = 5) -> str:
-    return ", ".join(map(str, names[:limit])) + f" and {len(names) - limit:,} more" * (len(names) > limit)
+    listed = ", ".join(map(str, names[:limit]))
+    return f"{listed} and {len(names) - limit:,} more" if len(names) > limit else listed
 
 
 def leave_out(names: Sequence[str | Path], why: str, noun: str = "file") -> None:
     if names:
         log.warning("%s", printable(f"Left out {counted(len(names), noun)} {why}: {some(names, 3)}."))
+
+
+def error_at(path: Path, line: int, problem: str) -> MocoError:
+    return MocoError(f"{path}, line {line}: {problem}")

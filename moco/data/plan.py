@@ -13,6 +13,7 @@ from moco.data.draws import Stream, hashed, permutation
 from moco.data.inputs import uploaded
 from moco.data.order import Order
 from moco.data.source import Source
+from moco.data.spec import ImageSpec
 from moco.distributed.collectives import exchange, my_share
 
 _BLOCK = 16  # steps: NumPy's cost is by the call
@@ -63,9 +64,9 @@ class Planner:
 
     def side(self, step: int) -> int | None:
         third = 3 * step // self.order.steps
-        if self.grow_from == 1 or third not in (0, 1):
+        if self.grow_from == 1 or third not in (0, 1) or not isinstance(spec := self.source.inputs[0], ImageSpec):
             return None
-        return round(self.source.inputs[0]["size"] * (self.grow_from + (1 - self.grow_from) * third / 2))
+        return round(spec.size * (self.grow_from + (1 - self.grow_from) * third / 2))
 
     def _plan(self, step: int, views: Sequence[int], key_views: Sequence[int]) -> Plan:
         ids, labels, content = self.order.ids(step), self.source.labels, self._content

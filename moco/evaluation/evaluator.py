@@ -1,13 +1,14 @@
 """Which features each kind of benchmark needs, and which metrics they give."""
 
 import copy
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from moco.config.registry import Part
+from moco.config.registry import Part, require
 from moco.config.schema import Config
 from moco.data.order import Order
 from moco.data.source import Classification, Retrieval, Source
@@ -19,7 +20,22 @@ from moco.evaluation.polling import Poll, never, on_rank_zero
 from moco.models.encoder import Encoder
 from moco.system.seeding import seeded
 
+log = logging.getLogger("moco")
 Scoring = Callable[[Poll], Scores]  # what is left for rank 0 once everything is encoded
+
+
+def _for_unseen_classes(metrics: list[Part]) -> list[Part]:
+    """Retrieval and clustering take the place of our classifiers."""
+    classifiers = [part for part in metrics if not part.foreign and "judge" in [one.name for one in part.wants()]]
+    if not classifiers:
+        return metrics
+    log.info(
+        "Training lacks the held-out classes, so no classifier could predict them. They are scored by retrieval and "
+        "clustering, in place of %s.",
+        ", ".join(part.name for part in classifiers),
+    )
+    kept = [part for part in metrics if part not in classifiers]
+    return kept + [part for name in ("retrieval", "clustering") if (part := require("eval.metrics", name)) not in kept]
 
 
 class Evaluator:
@@ -30,7 +46,10 @@ class Evaluator:
         self.source, self.device, self.picture = source, device, picture
         self.state: dict[str, Any] = {}  # details of the last evaluation that are not numbers; JSON
         benchmark = source.benchmark
-        for part in config.metric_parts:
+        self.metrics = config.metric_parts
+        if isinstance(benchmark, Classification) and benchmark.unseen:
+            self.metrics = _for_unseen_classes(self.metrics)
+        for part in self.metrics:
             if "prompts" in part.traits.tasks and isinstance(benchmark, Retrieval) and benchmark.class_names is None:
                 raise MocoError(f"eval.metrics: {part.name} needs a {config.columns.label} column (columns.label).")
 
@@ -48,7 +67,7 @@ class Evaluator:
 
     def _scoring(self, encoder: Encoder, step: int, poll: Poll) -> Scoring:
         material = Material(self.config, self.source, encoder, self.device, poll, self.state)
-        calls = [(part, self.config.arguments(part, material)) for part in self.config.metric_parts]
+        calls = [(part, self.config.arguments(part, material)) for part in self.metrics]
         pictured = material.features if self.picture and isinstance(material.task, Classification) else None
 
         def score(poll: Poll) -> Scores:

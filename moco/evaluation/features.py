@@ -1,8 +1,6 @@
 """Encoding a whole split, and reading it back in blocks of bounded size."""
 
-import logging
 import tempfile
-import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,14 +12,13 @@ from moco.distributed.collectives import gather_shares, my_share, rank, world_si
 from moco.evaluation.polling import Poll, never
 from moco.models.encoder import Encoder
 from moco.system.files import cache_folder
+from moco.system.ticker import Ticker
 
-log = logging.getLogger("moco")
 _IN_MEMORY_BYTES = 1 << 28
 _BLOCK_ELEMENTS = 1 << 23
 # Of one batch. A processor is fastest on what fits its cache.
 _CPU_VALUES, _CPU_TOKENS = 1 << 17, 1 << 10
 _GPU_ROWS, _GPU_TOKENS = 256, 1 << 14
-_SECONDS_BETWEEN_LINES = 10
 
 
 def allocate(count: int, width: int) -> Tensor:
@@ -58,9 +55,10 @@ def _batches(items: Items, values: int, device: torch.device) -> Iterator[np.nda
         yield from np.split(np.arange(items.count), range(each, items.count, each))
         return
     # Like lengths go together, and the longest first, so that a want of memory shows at once.
-    left, tokens = np.argsort(-items.lengths, kind="stable"), _CPU_TOKENS if on_cpu else _GPU_TOKENS
+    lengths = items.lengths()
+    left, tokens = np.argsort(-lengths, kind="stable"), _CPU_TOKENS if on_cpu else _GPU_TOKENS
     while len(left):
-        each = world_size() * max(1, tokens // max(1, items.lengths[left[0]]))
+        each = world_size() * max(1, tokens // max(1, lengths[left[0]]))
         yield left[:each]
         left = left[each:]
 
@@ -76,19 +74,17 @@ def encode_items(encoder: Encoder, items: Items, layer: str, poll: Poll = never)
     try:
         trial = encoder.embed(first := items.read(np.arange(1)), items.view, layer)
         features = allocate(items.count if rank() == 0 else 0, trial.shape[1])
-        batches, done, said = map(read, _batches(items, first.numel(), trial.device)), 0, time.monotonic()
+        batches, ticker = map(read, _batches(items, first.numel(), trial.device)), Ticker("Encoding", items.count)
         batch = next(batches, None)
         while batch:
             poll()
             rows, inputs = batch
             part = trial[:0] if inputs is None else encoder.embed(inputs, items.view, layer)
             batch = next(batches, None)  # read while a GPU is at work
-            joined, done = gather_shares(part, len(rows)), done + len(rows)
+            joined = gather_shares(part, len(rows))
             if rank() == 0:
                 features[rows] = joined.cpu()
-            if time.monotonic() - said > _SECONDS_BETWEEN_LINES:
-                log.info("Encoded %s of %s.", f"{done:,}", f"{items.count:,}")
-                said = time.monotonic()
+            ticker.advance(len(rows))
         return features
     finally:
         encoder.train(training)

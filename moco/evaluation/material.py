@@ -11,6 +11,7 @@ from torch import Tensor
 from moco.config.schema import Config
 from moco.data.draws import hashed, subset
 from moco.data.source import Classification, Items, Retrieval, Source
+from moco.errors import MocoError
 from moco.evaluation import classifiers
 from moco.evaluation.features import encode_items
 from moco.evaluation.polling import Poll
@@ -78,6 +79,8 @@ class Material:
     def published_probe(self) -> Callable[[], np.ndarray] | None:
         if self.settings.probe != "imagenet":
             return None
+        if self._source.labels is None:
+            raise MocoError("eval.probe=imagenet needs a label for every training sample. Set eval.probe=auto.")
         protocol = self._config.method_part.traits.probe
         return partial(
             published_probe, self._encoder, self._source, self.features, self.settings.layer, self.device, protocol

@@ -89,7 +89,7 @@ def recall_at_10(
     features: Tensor, others: Tensor, task: Retrieval, cosine: bool, device: torch.device, poll: Poll
 ) -> Scores:
     retrieve = partial(ranking.pair_retrieval, excluded=task.excluded, device=device, poll=poll)
-    scores = retrieve(features, others, task.relevant, normalise=cosine)
+    scores = retrieve(features, others, task.relevant, normalise=cosine, judged=task.judged)
     if task.both_ways:
         reverse = retrieve(others, features, task.relevant[:, ::-1], normalise=cosine)
         scores |= {f"reverse_{name}": value for name, value in reverse.items()}

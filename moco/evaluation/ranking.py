@@ -50,6 +50,20 @@ def class_retrieval(features: Tensor, labels: np.ndarray, device: torch.device, 
     )
 
 
+def _by_pair(pairs: np.ndarray, values: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs as ascending codes, each once with its highest value."""
+    codes = pairs[:, 0] * width + pairs[:, 1]
+    order = np.lexsort((-values, codes))
+    codes, first = np.unique(codes[order], return_index=True)
+    return codes, values[order][first]
+
+
+def _looked_up(codes: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """0 for a code that is not there."""
+    places = np.searchsorted(codes, wanted)
+    return np.where(np.append(codes, -1)[places] == wanted, np.append(values, 0)[places], 0)
+
+
 def pair_retrieval(
     queries: Tensor,
     candidates: Tensor,
@@ -58,12 +72,30 @@ def pair_retrieval(
     device: torch.device,
     normalise: bool = True,
     poll: Poll = never,
+    judged: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> dict[str, float]:
-    """`relevant` and `excluded` are rows (query, candidate)."""
-    width = len(candidates)
-    wanted = torch.from_numpy(np.unique(relevant[:, 0] * width + relevant[:, 1]))
-    counts, first = (wanted // width).bincount(minlength=len(queries)), torch.arange(len(queries))[:, None] * width
-    return ranking_scores(
-        (torch.isin(first[rows] + found, wanted) & scores.isfinite(), counts[rows])
-        for rows, scores, found in nearest(queries, candidates, max(CUTS), device, excluded, normalise, poll)
-    )
+    """`relevant` and `excluded` are rows (query, candidate).
+
+    With `judged` pairs and their grades, the scores are trec_eval's: a grade is a gain, and every query counts.
+    """
+    pairs, grades = judged or (relevant, np.ones(len(relevant)))
+    width, depth = max(len(candidates), int(pairs[:, 1].max(initial=0)) + 1), max(CUTS)
+    found = np.full((len(queries), depth), -2)  # codes of (query, candidate), by rank
+    for rows, similarity, best in nearest(queries, candidates, depth, device, excluded, normalise, poll):
+        codes = np.arange(len(queries))[rows, None] * width + best.numpy()
+        found[rows, : best.shape[1]] = np.where(similarity.isfinite(), codes, -2)
+    right, ones = _by_pair(relevant, np.ones(len(relevant)), width)
+    hits, counts = _looked_up(right, ones, found), np.bincount(right // width, minlength=len(queries))
+    if judged is None:
+        return ranking_scores([(torch.from_numpy(hits), torch.from_numpy(counts))])
+    scores = ranking_scores([(torch.from_numpy(hits), torch.from_numpy(counts.clip(1)))])
+    codes, gains = _by_pair(pairs, grades.clip(0), width)
+    order, discount = np.lexsort((-gains, codes // width)), 1 / np.log2(np.arange(2, depth + 2))
+    asking = codes[order] // width
+    ranks = np.arange(len(order)) - np.searchsorted(asking, asking)
+    ideal = np.bincount(asking, gains[order] * np.append(discount, 0)[ranks.clip(max=depth)], len(queries))
+    ndcg = _looked_up(codes, gains, found) @ discount / np.where(ideal > 0, ideal, 1)
+    return scores | {
+        "ndcg_at_10": 100 * float(ndcg.mean()),
+        "share_at_10": 100 * float((hits.sum(1) / counts.clip(1)).mean()),
+    }

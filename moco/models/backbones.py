@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moco.config.registry import Part, find, parts
-from moco.data.source import Spec
+from moco.data.spec import ImageSpec, InputSpec, TextSpec
 from moco.errors import MocoError
 from moco.models.hub_images import hub_model, hub_preprocessing
 from moco.models.rows import RowConv
@@ -39,7 +39,7 @@ def convnet1d(channels: int) -> nn.Module:
     return convnet(channels, RowConv, nn.BatchNorm2d, 7)
 
 
-def embedding(spec: Spec) -> nn.Module:
+def embedding(spec: dict[str, Any]) -> nn.Module:
     table = nn.Embedding(len(spec["names"]), spec["width"])
     nn.init.normal_(table.weight, std=0.1)
     return table
@@ -49,10 +49,9 @@ def _plain_layout(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor
     return (inputs[0].clone(memory_format=torch.contiguous_format), *inputs[1:])  # one channel counts as both layouts
 
 
-def _registered(part: Part, spec: Spec, options: Mapping[str, Any]) -> nn.Module:
-    offered = SimpleNamespace(
-        name=part.name, channels=spec.get("channels"), size=spec.get("size", spec.get("window")), spec=spec
-    )
+def _registered(part: Part, spec: InputSpec, options: Mapping[str, Any]) -> nn.Module:
+    channels, size, *_ = spec.shape or (None, None)
+    offered = SimpleNamespace(name=part.name, channels=channels, size=size, spec=spec.as_dict())
     model = part.load()(**part.arguments(offered, options))
     if not isinstance(model, nn.Module):
         raise MocoError(f"{part} must give a torch.nn.Module; it gave {type(model).__name__}.")
@@ -68,13 +67,13 @@ def _with_small_stem(model: nn.Module, name: str, channels: int) -> None:
     model.conv1, model.maxpool = nn.Conv2d(channels, stem.out_channels, 3, 1, 1, bias=False), nn.Identity()
 
 
-def _published(name: str, spec: Spec, pretrained: bool) -> nn.Module:
+def _published(name: str, spec: ImageSpec, pretrained: bool) -> nn.Module:
     if known := timm_name(name):
-        return timm_model(known, spec["channels"], spec["size"], pretrained)
-    return hub_model(name, spec["channels"], pretrained)
+        return timm_model(known, spec.channels, spec.size, pretrained)
+    return hub_model(name, spec.channels, pretrained)
 
 
-def published_preprocessing(name: str) -> Spec:
+def published_preprocessing(name: str) -> dict[str, Any]:
     """What an image model's published weights ask for, under the names of `data.*`, and the size that they know."""
     if not (known := timm_name(name := plain_name(name))):
         return hub_preprocessing(name)
@@ -88,54 +87,47 @@ def published_preprocessing(name: str) -> Spec:
 
 def create_backbone(
     name: str,
-    spec: Spec,
+    spec: InputSpec,
     pretrained: bool = False,
     small_stem: bool = False,
-    pooling: str = "auto",
     options: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """A registered one with its `options`, or else timm's or Hugging Face's.
-
-    `pooling` is for a description that names none, as in format 1.
-    """
-    part, kind = find("model.backbone", name), spec["kind"]
+    """A registered one with its `options`, or else timm's or Hugging Face's."""
+    part, kind = find("model.backbone", name), spec.kind
     if pretrained and part:
         raise MocoError(f"model.pretrained: {name} has no published weights. For a file, set model.weights.")
     if part and part.traits.input in (kind, None) and kind != "text":
         model = _registered(part, spec, options or {})
-    elif kind == "text" and not part:
+    elif isinstance(spec, TextSpec) and not part:
         from moco.models.text import TextBackbone
 
-        modes = ["entities"] if spec["entities"] else spec.get("pooling", ["mean" if pooling == "auto" else pooling])
-        return TextBackbone(name, pretrained, modes, spec.get("dense", ()))
-    elif kind == "image" and not part:
+        return TextBackbone(name, pretrained, spec.pooling, spec.dense)
+    elif isinstance(spec, ImageSpec) and not part:
         model = _published(plain_name(name), spec, pretrained)
     else:
         fitting = next((one.name for one in parts("model.backbone") if one.traits.input == kind), "a text model's name")
         raise MocoError(f"model.backbone={name} cannot read this data. Set model.backbone={fitting}.")
-    if small_stem and kind == "image":
-        _with_small_stem(model, name, spec["channels"])
+    if small_stem and isinstance(spec, ImageSpec):
+        _with_small_stem(model, name, spec.channels)
     if kind == "image" and (part is None or part.traits.channels_last):
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
 
 
-def blank_input(spec: Spec) -> Tensor:
+def blank_input(spec: InputSpec) -> Tensor:
     """Two samples of the right shape, for a trial forward."""
-    if spec["kind"] == "image":
-        return torch.zeros(2, spec["channels"], spec["size"], spec["size"])
-    if spec["kind"] == "series":
-        return torch.zeros(2, spec["channels"], spec["window"])
-    return torch.ones(2, 4, 2, dtype=torch.int64) if spec["kind"] == "text" else torch.zeros(2, dtype=torch.int64)
+    if spec.shape:
+        return torch.zeros(2, *spec.shape)
+    return torch.ones(2, 4, 2, dtype=torch.int64) if spec.kind == "text" else torch.zeros(2, dtype=torch.int64)
 
 
 @torch.no_grad()
-def feature_width(backbone: nn.Module, spec: Spec) -> int:
+def feature_width(backbone: nn.Module, spec: InputSpec) -> int:
     """From a trial forward, since timm's `num_features` can differ from the pooled output."""
     try:
         width = backbone.eval()(blank_input(spec)).shape[1]
     except Exception as error:  # a foreign model can fail in any way
-        if spec["kind"] == "text":
+        if spec.kind == "text":
             raise MocoError(f"The text model cannot encode a text on its own. Choose another. ({error})") from error
         raise MocoError(f"model.backbone cannot read inputs of this size (see data.size): {error}") from error
     backbone.train()
@@ -143,7 +135,7 @@ def feature_width(backbone: nn.Module, spec: Spec) -> int:
 
 
 @torch.no_grad()
-def check_foreign(backbone: nn.Module, spec: Spec, name: str) -> None:
+def check_foreign(backbone: nn.Module, spec: InputSpec, name: str) -> None:
     """One that draws random numbers in training is marked, and is then seeded for each group as dropout is."""
     inputs = blank_input(spec)
     with seeded(0):

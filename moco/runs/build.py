@@ -1,8 +1,8 @@
 """From settings to objects."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,10 @@ import torch
 from torch import nn
 
 from moco.config.parse import amend
-from moco.config.rules import label_user
 from moco.config.schema import Config, Train
-from moco.data.ledger import require_same_data, require_unseen
 from moco.data.order import Order
 from moco.data.plan import Planner
-from moco.data.source import Spec
+from moco.data.spec import ImageSpec, InputSpec
 from moco.data.tasks import plan_tasks
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job
@@ -28,7 +26,7 @@ from moco.methods.two_views import TwoViews
 from moco.models.backbones import feature_width
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
 from moco.models.fused import already_fused
-from moco.runs.opening import build_source
+from moco.runs.opening import training_source
 from moco.runs.parts import Parts
 from moco.runs.start import start_backbone
 from moco.system.device import DTYPES, choose_precision, on_gpu_path
@@ -48,7 +46,7 @@ def with_precision(config: Config, device: torch.device) -> Config:
     return amend(config, {"train.precision": choose_precision(config.train.precision, device)})
 
 
-def _tower(config: Config, inputs: list[Spec], side: int, initialise: bool) -> tuple[Tower, int]:
+def _tower(config: Config, inputs: Sequence[InputSpec], side: int, initialise: bool) -> tuple[Tower, int]:
     model, spec = config.model, inputs[side]
     backbone = start_backbone(config, inputs, side, initialise)
     if model.freeze_patches and side == 0:
@@ -56,10 +54,10 @@ def _tower(config: Config, inputs: list[Spec], side: int, initialise: bool) -> t
             raise MocoError(f"model.freeze_patches needs a ViT, which {model.backbone} is not.")
         backbone.get_submodule("patch_embed").requires_grad_(False)
     width = feature_width(backbone, spec)
-    if (share := config.augment.grow_from) < 1:
+    if (share := config.augment.grow_from) < 1 and isinstance(spec, ImageSpec):
         try:
-            feature_width(backbone, spec | {"size": round(share * spec["size"])})
-        except (MocoError, KeyError) as error:
+            feature_width(backbone, replace(spec, size=round(share * spec.size)))
+        except MocoError as error:
             raise MocoError(f"{model.backbone} reads inputs of one size only. Set augment.grow_from=1.") from error
     head: nn.Module = nn.Identity()
     if model.head != "none":
@@ -71,7 +69,9 @@ def _tower(config: Config, inputs: list[Spec], side: int, initialise: bool) -> t
     return Tower(backbone, head, predictor), width
 
 
-def build_encoder(config: Config, inputs: list[Spec], device: torch.device, initialise: bool = True) -> Encoder:
+def build_encoder(
+    config: Config, inputs: Sequence[InputSpec], device: torch.device, initialise: bool = True
+) -> Encoder:
     """Without `initialise`, published and warm-start weights are not fetched: a checkpoint is about to be loaded."""
     with seeded(config.seed):
         towers, widths = zip(*(_tower(config, inputs, side, initialise) for side in range(len(inputs))))
@@ -93,9 +93,11 @@ def build_method(config: Config, encoder: Encoder, planner: Planner) -> Method:
 
 def _compiles(config: Config, planner: Planner, done: int) -> bool:
     spec, each = planner.source.inputs[0], planner.size // world_size()
-    if spec["kind"] != "image" or config.train.compile != "auto":
-        return spec["kind"] == "image" and config.train.compile is True
-    values = (planner.order.steps - done) * each * spec["channels"] * spec["size"] ** 2
+    if not isinstance(spec, ImageSpec):
+        return False
+    if config.train.compile != "auto":
+        return config.train.compile
+    values = (planner.order.steps - done) * each * spec.channels * spec.size**2
     # A BatchNorm group that spans ranks would cut the encoder into a graph for each layer.
     return planner.device.type == "cuda" and values >= _REPAYS_COMPILING and each >= config.group_size
 
@@ -136,18 +138,12 @@ def build_learner(config: Config, planner: Planner, encoder: Encoder, job: Job, 
 
 def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[str, Any] | None = None) -> Trainer:
     """`config` must have its precision resolved."""
-    source, train = build_source(config, device, like=saved["inputs"][0] if saved else None), config.train
-    if saved:
-        require_same_data(Path(config.out or ""), source, saved)
-    elif len(source.inputs) > 1 and config.method_part.traits.stores and not config.method.symmetric:
+    source, train = training_source(config, device, saved), config.train
+    if not saved and len(source.inputs) > 1 and config.method_part.traits.stores and not config.method.symmetric:
         raise MocoError(
             f"{config.data.name} data has two towers, and {config.method.name} would never train the second, "
             "which makes the keys. Set method.symmetric=true, or use pairs or clip."
         )
-    if not saved and config.eval.metrics:
-        require_unseen(config.model.weights, source)
-    if (config.uses_labels or config.continual.tasks) and source.labels is None:
-        raise MocoError(f"{label_user(config)} needs labels, and {config.data.root} has none (see docs/data.md).")
     if source.size < train.batch_size:
         raise MocoError(f"train.batch_size={train.batch_size} exceeds the {source.size} training samples. Lower it.")
     if config.eval.metrics and source.benchmark is None:

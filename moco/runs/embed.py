@@ -2,94 +2,99 @@
 
 import json
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import numpy as np
 
 from moco.config.parse import Settings
-from moco.data.containers.finding import PACKED, find_container
-from moco.data.format_one import as_trained
-from moco.data.readers import decode, recordings
-from moco.data.readers.listing import endings_of, find_files
-from moco.data.readers.sample import Sample
-from moco.data.readers.tables import has_column, read_table
+from moco.data.images.formats import SUFFIXES
+from moco.data.known import Known
+from moco.data.readers.files import loose_files
+from moco.data.readers.images import PACKED, read_images
+from moco.data.readers.tables import has_column, holds_lines, read_table, with_ids
 from moco.data.source import Items
-from moco.data.sources import relations
-from moco.data.sources.hold import hold_images, unreadable, unreadable_rows
-from moco.data.sources.sentences import read_sentences
-from moco.data.sources.tokens import Tokens
-from moco.data.sources.windows import Windows, read_alike
+from moco.data.sources.images import hold_images, unreadable
+from moco.data.sources.interactions import SIDES
+from moco.data.sources.series import Windows, list_recordings, read_alike
+from moco.data.sources.text import RELATION, read_passages, read_sentences, relation_tokens
+from moco.data.sources.tokens import Texts, Tokenizer, Tokens
+from moco.data.spec import IdSpec, InputSpec, SeriesSpec, TextSpec
+from moco.data.table import SampleTable
 from moco.errors import MocoError
 from moco.evaluation.features import encode_items
-from moco.runs.prefixes import with_prefixes
 from moco.runs.start import backbone_name
 from moco.runs.trained import Trained, load_trained
 from moco.system.device import tune_process, upload
 from moco.system.files import atomic, require_new
 
 log = logging.getLogger("moco")
+S = TypeVar("S", bound=InputSpec)
 Named = tuple[Items, list[str]]
 _NEVER_CUT = 1024  # characters of a name
 
 
-def _files(trained: Trained, path: Path, suffixes: tuple[str, ...]) -> tuple[list[str], Path]:
-    return (find_files(path, suffixes, trained.config.data), path) if path.is_dir() else ([str(path)], path.parent)
+def _spec(trained: Trained, kind: type[S], side: int = 0) -> S:
+    return trained.known.resolve(kind, trained.config.data, side)
+
+
+def _names(table: SampleTable) -> list[str]:
+    """A file by its path or as its table names it, and a packed image by its container and its member or row."""
+    if table.paths is not None:
+        return table.texts("image") if table.unit else table.paths.tolist()
+    own = table.cells["name"].to_pylist() if table.has("name") else table.number.tolist()
+    files = [file.name for file in table.files]
+    return [f"{files[file]}:{name}" for file, name in zip(table.file.tolist(), own)]
 
 
 def _images(trained: Trained, path: Path) -> Named:
-    config, spec = trained.config, trained.inputs[0]
-    skip, one_image = config.data.bad_files == "skip", path.name.lower().endswith(endings_of((), config.data))
-    samples: Sequence[Sample]
-    if not (one_image and path.suffix == ".npy") and (container := find_container(path, config, tables=False)):
-        bad = unreadable_rows(container, config.data, spec) if skip else np.empty(0, dtype=int)
-        samples = container = container.take(np.delete(np.arange(len(container)), bad))
-        names = container.names()
-    else:
-        paths, base = _files(trained, path, decode.SUFFIXES)
-        samples = paths = sorted(set(paths) - unreadable(paths, config.data, spec)) if skip else paths
-        names = [str(Path(name).relative_to(base)) for name in paths]
-    if not names:
+    config, known = trained.config, trained.known
+    table = read_images(path, config, known, plainly=True)
+    if config.data.bad_files == "skip":
+        rows = np.arange(len(table))
+        table, every = table.take(np.delete(rows, unreadable(table, rows, config.data, known))), len(table)
+        log.warning("data.bad_files=skip left out %d of %d files.", every - len(table), every)
+    if not len(table):
         raise MocoError(f"{path} holds no image that can be read.")
-    return Items(len(names), hold_images(samples, config, trained.device, spec)[0].plain), names
+    return Items(len(table), hold_images(table, np.arange(0), config, trained.device, known).plain), _names(table)
 
 
 def _series(trained: Trained, path: Path) -> Named:
-    paths, base = _files(trained, path, recordings.SUFFIXES)
-    windows = Windows(*read_alike(paths, trained.config.data, trained.inputs[0]), trained.device)
+    data = trained.config.data
+    table = list_recordings(path, data) if path.is_dir() else loose_files(path.parent, [path.name], [path.name], ())
+    files = _names(table)
+    recordings, spec = read_alike([Path(table.base, name) for name in files], data, _spec(trained, SeriesSpec))
+    windows = Windows(recordings, spec, trained.device)
     windows.announce()
-    names = [
-        f"{Path(paths[index]).relative_to(base)}:{start}" for index, start in zip(windows.recording, windows.offset)
-    ]
-    return windows.items(), names
+    places = zip(windows.recording.tolist(), windows.offset.tolist())
+    return windows.items(), [f"{files[index]}:{start}" for index, start in places]
 
 
 def _texts(trained: Trained, path: Path, gallery: bool) -> Named:
     config, side = trained.config, len(trained.inputs) - 1
-    if trained.inputs[side]["entities"]:
-        records = read_table(path, config.columns, relations.COLUMNS)
-        return relations.relation_tokens(records, config, trained.device).items(), records.texts("text")
+    spec = _spec(trained, TextSpec, side)
+    tokenizer = Tokenizer(backbone_name(config, trained.inputs, side), spec.max_tokens, trained.device)
+    if spec.entities:
+        table = read_table(path, config.columns, RELATION)
+        return relation_tokens(table, tokenizer).items(), table.texts("text")
     if side and path.suffix.lower() != ".txt":
-        texts = read_table(path, config.columns, ("caption",)).texts("caption")
-    elif gallery and path.suffix.lower() != ".txt" and has_column(path, config.columns.second):
-        texts = read_table(path, config.columns, ("second",)).texts("second")  # a corpus needs no questions
+        cells = read_table(path, config.columns, ("caption",)).column("caption")
+    elif gallery and (holds_lines(path, config.columns) or has_column(path, config.columns.second)):
+        cells = read_passages(path, config).column("second")  # a corpus needs no questions
     else:
         table = read_sentences(path, config)
-        texts = table.texts("second" if gallery and table.has("second") else "text")
-    data, name = with_prefixes(config, trained.inputs[side]).data, backbone_name(config, trained.inputs, side)
-    prefix = (data.passage_prefix if gallery else data.query_prefix) or ""
-    tokens = Tokens([prefix + text for text in texts], name, config.data.max_tokens, trained.device)
-    return tokens.items(view=side), texts
+        cells = table.column("second" if gallery and table.has("second") else "text")
+    prefix = (spec.passage_prefix if gallery else spec.query_prefix) or ""
+    return Tokens(Texts.of(cells, prefix), tokenizer).items(view=side), cells.to_pylist()
 
 
 def _ids(trained: Trained, path: Path) -> list[Named]:
     """Each user and each item that the table mentions, once."""
-    sides, found = ("user", "item"), []
-    table = read_table(path, trained.config.columns, sides).with_ids(trained.config.data, *sides)
-    for view, column in enumerate(sides):
-        index = {name: row for row, name in enumerate(trained.inputs[view]["names"])}
+    table, found = with_ids(read_table(path, trained.config.columns, SIDES), trained.config.data, *SIDES), []
+    for view, column in enumerate(SIDES):
+        index = {name: row for row, name in enumerate(_spec(trained, IdSpec, view).names)}
         names = table.column(column).unique().to_pylist()
         if unknown := next((name for name in names if name not in index), None):
             row = table.column(column).index(unknown).as_py()
@@ -101,8 +106,8 @@ def _ids(trained: Trained, path: Path) -> list[Named]:
 
 def read_named(trained: Trained, path: Path, gallery: bool = False) -> list[Named]:
     """Texts of a `gallery` are passages: the second of each pair, under the passages' prefix."""
-    kinds = [spec["kind"] for spec in trained.inputs]
-    pictures = path.name.lower().endswith((*decode.SUFFIXES, *PACKED)) and path.suffix.lower() != ".parquet"
+    kinds = [spec.kind for spec in trained.inputs]
+    pictures = path.name.lower().endswith((*SUFFIXES, *PACKED)) and path.suffix.lower() != ".parquet"
     if kinds[0] == "image" and (len(kinds) == 1 or path.is_dir() or pictures):
         return [_images(trained, path)]
     if kinds[0] == "series":
@@ -132,9 +137,10 @@ def _write_arrays(out: Path, arrays: dict[str, np.ndarray]) -> None:
 
 
 def load_for_encoding(run: Path, overrides: Settings) -> Trained:
-    trained = load_trained(run, overrides, {"train.precision": "fp32", "data.stream": True})
-    if trained.inputs[0]["kind"] != "image":  # the types of file that a run listed mattered only for its split
-        trained = replace(trained, config=as_trained(trained.config, trained.inputs[0]))
+    trained = load_trained(run, overrides, {"train.precision": "fp32", "data.stream": True, "data.files": None})
+    # Text and readings are parsed as in training. Which files a run listed mattered only for its own split.
+    config = trained.config if trained.inputs[0].kind == "image" else trained.known.rules.applied(trained.config)
+    trained = replace(trained, config=config, known=Known(trained.inputs))
     tune_process(trained.device, trained.config.train.precision)
     return trained
 

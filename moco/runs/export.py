@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from moco.config import plugins, registry
 from moco.config.parse import as_saved, from_saved
-from moco.data.source import Spec
 from moco.data.sources.tokens import load_tokenizer
+from moco.data.spec import ImageSpec, InputSpec, TextSpec, spec_from
 from moco.errors import MocoError, first_line
 from moco.models.backbones import blank_input, create_backbone
 from moco.models.sentence_folder import write_sentence_folder
@@ -38,12 +38,14 @@ def _write(path: Path, module: nn.Module, metadata: dict[str, str]) -> None:
 
 def _export_folder(trained: Trained, out: Path) -> None:
     """It ends in the layer that the run is scored on, and so gives the features of `moco embed`."""
-    config, tower = trained.config, trained.encoder.tower(0)
-    if not isinstance(tower.backbone, TextBackbone):
+    config, tower, spec = trained.config, trained.encoder.tower(0), trained.inputs[0]
+    if not isinstance(tower.backbone, TextBackbone) or not isinstance(spec, TextSpec):
         raise MocoError(f"{out} must end in .safetensors. Only a model of text alone is exported as a folder.")
     head = tower.head if config.eval.layer == "head" else nn.Identity()
     tokenizer, most = load_tokenizer(config.model.backbone)
-    limit, prefixes = min(config.data.max_tokens, most), trained.inputs[0].get("prefixes", {})
+    limit, prefixes = min(spec.max_tokens, most), {}
+    if spec.query_prefix is not None:
+        prefixes = {"query": spec.query_prefix, "passage": spec.passage_prefix or ""}
     try:
         with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as partial:
             (folder := Path(partial, out.name)).mkdir()
@@ -69,11 +71,11 @@ def _export_files(trained: Trained, out: Path) -> None:
     heads_path = out.with_suffix(".heads.safetensors") if len(towers) > 1 and heads.state_dict() else None
     require_new(*paths, *filter(None, [heads_path]))
     for side, (path, tower) in enumerate(zip(paths, towers)):
-        description = {"format": FORMAT, "config": as_saved(config), "inputs": trained.inputs, "side": side}
+        description = {"format": FORMAT, "config": as_saved(config), "side": side, **trained.known.as_saved()}
         metadata = {
             "format": "pt",
             "backbone": backbone_name(config, trained.inputs, side),
-            "preprocessing": json.dumps(trained.inputs[side]),
+            "preprocessing": json.dumps(trained.inputs[side].as_dict()),
             "moco": json.dumps(description),
         }
         _write(path, stock_model(tower.backbone), metadata)
@@ -90,14 +92,13 @@ def load_backbone(path: str | Path) -> nn.Module:
     weights, metadata = read_export(path := Path(path))
     description = description_in(metadata, path)
     from_saved(description["config"])
+    spec = spec_from(description["inputs"][description["side"]])
     with seeded(0):
-        return stock_backbone(
-            metadata["backbone"], description["config"], description["inputs"][description["side"]], weights, path
-        )
+        return stock_backbone(metadata["backbone"], description["config"], spec, weights, path)
 
 
 def stock_backbone(
-    name: str, config: dict[str, Any], spec: Spec, weights: dict[str, Tensor], origin: Path
+    name: str, config: dict[str, Any], spec: InputSpec, weights: dict[str, Tensor], origin: Path
 ) -> nn.Module:
     """As its own library builds it, with plain BatchNorm. `config` is as a run saves it."""
     options = (
@@ -107,14 +108,15 @@ def stock_backbone(
     if any(map(nn.parameter.is_lazy, model.parameters())):
         model(blank_input(spec))
     load_exactly(model, weights, origin)
-    model.preprocessing = spec  # type: ignore[assignment]
-    if stock := getattr(model, "pretrained_cfg", None):  # which timm's own transforms read
+    model.preprocessing = spec.as_dict()  # type: ignore[assignment]
+    stock = getattr(model, "pretrained_cfg", None)  # which timm's own transforms read
+    if stock and isinstance(spec, ImageSpec):
         stock |= {
-            "input_size": (spec["channels"], spec["size"], spec["size"]),
-            "mean": tuple(spec["mean"]),
-            "std": tuple(spec["std"]),
-            "crop_pct": spec["centre_crop"],
-            "crop_mode": "squash" if spec.get("squash") else "center",
-            "interpolation": spec.get("interpolation", "bilinear"),
+            "input_size": spec.shape,
+            "mean": tuple(spec.mean),
+            "std": tuple(spec.std),
+            "crop_pct": spec.centre_crop,
+            "crop_mode": "squash" if spec.squash else "center",
+            "interpolation": spec.interpolation,
         }
     return model.eval()

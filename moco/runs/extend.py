@@ -7,7 +7,7 @@ from typing import Any
 from moco.config.identity import differences
 from moco.config.parse import amend, settings_of
 from moco.config.schema import Config
-from moco.data.ledger import LEDGER
+from moco.data.manifest import MANIFEST_FILE
 from moco.errors import MocoError
 from moco.runs import checkpoint
 from moco.runs.folder import RunFolder
@@ -39,7 +39,7 @@ class Origin:
 
     def hand_over(self, folder: RunFolder) -> None:
         """Its rows, and its record of the data."""
-        for path in filter(Path.exists, (self.folder.metrics_file, self.folder.path / LEDGER)):
+        for path in filter(Path.exists, (self.folder.metrics_file, self.folder.path / MANIFEST_FILE)):
             with atomic(folder.path / path.name) as file:
                 file.write(path.read_bytes())
 

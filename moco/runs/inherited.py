@@ -1,17 +1,17 @@
-"""What starting weights bring to a new run: their preprocessing and pooling. Settings that the user gives win.
+"""What starting weights bring to a new run's inputs: their preprocessing, prefixes and pooling.
 
-The result goes into the description of each input, which is saved. Nothing here is asked again of a stored run.
+The result goes into each `InputSpec`, which is saved. Nothing here is asked again of a stored run.
 """
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from moco.config.registry import find
 from moco.config.schema import Config
-from moco.data.source import Spec
+from moco.data.known import Fields
+from moco.data.spec import ImageSpec, InputSpec, TextSpec
 from moco.errors import MocoError
 from moco.models.backbones import published_preprocessing
 from moco.models.sentence_layout import Layout, read_layout
@@ -19,35 +19,36 @@ from moco.runs.weights import read_weights
 from moco.system.pretrained import from_pretrained
 
 log = logging.getLogger("moco")
-_BROUGHT = ("mean", "std", "centre_crop", "squash", "interpolation", "range")
+_PREPROCESSING = ("mean", "std", "centre_crop", "squash", "interpolation", "range")
 
 
-def _image_preprocessing(config: Config) -> Spec:
-    model = config.model
-    if model.weights:
-        spec = read_weights(Path(model.weights)).spec
-        if spec:
-            return spec if spec["kind"] == "image" else {}
-        log.warning("%s names no preprocessing. Set data.mean and data.std if it needs its own.", model.weights)
-    if not model.pretrained or find("model.backbone", model.backbone):
-        return {}
-    return published_preprocessing(model.backbone)
+def _announced(brought: Fields, given: Fields) -> Fields:
+    taken = {name: value for name, value in brought.items() if value and name not in given}
+    if taken:
+        log.info("From the weights: %s", " ".join(f"data.{name}={value!r}" for name, value in taken.items()))
+    return taken
 
 
-def with_preprocessing(config: Config, like: Spec | None) -> Config:
-    """The settings to read the data with."""
-    if like is not None or config.data_part.traits.input != "image":
-        return config
-    spec = _image_preprocessing(config)
-    brought = {key: spec[key] for key in _BROUGHT if spec.get(key) and getattr(config.data, key) is None}
-    for key in brought.keys() & {"mean", "std"}:  # timm sums a first layer's colours for a grey image
-        values = list(map(float, brought[key]))
-        brought[key] = [float(np.mean(values))] if config.data_part.traits.grey else values
+def _for_images(config: Config, given: Fields) -> Fields:
+    model, found = config.model, {}
+    spec = read_weights(Path(model.weights)).spec if model.weights else None
+    if isinstance(spec, ImageSpec):
+        found = spec.as_dict()
+    elif spec is None:
+        if model.weights:
+            log.warning("%s names no preprocessing. Set data.mean and data.std if it needs its own.", model.weights)
+        if model.pretrained and not find("model.backbone", model.backbone):
+            found = published_preprocessing(model.backbone)
+    brought = {name: found.get(name) for name in _PREPROCESSING}
+    for name in ("mean", "std") if found.get("mean") else ():  # timm sums a first layer's colours for a grey image
+        values = list(map(float, found[name]))
+        brought[name] = [float(np.mean(values))] if config.data_part.traits.grey and not config.data.rgb else values
+    brought = _announced(brought, given)
     if brought.get("interpolation", "bilinear") not in ("bilinear", "bicubic"):
         raise MocoError(f"The weights ask for {brought['interpolation']} resizing. Set data.interpolation to another.")
-    if brought:
-        log.info("From the weights: %s", " ".join(f"data.{key}={value}" for key, value in brought.items()))
-    return config.model_copy(update={"data": config.data.model_copy(update=brought)})
+    if isinstance(spec, ImageSpec) and spec.bits and "range" in brought:  # their range is in levels of that depth
+        brought["bits"] = spec.bits
+    return brought
 
 
 def _require_fitting_texts(name: str, layout: Layout, prompted: bool) -> None:
@@ -63,35 +64,31 @@ def _require_fitting_texts(name: str, layout: Layout, prompted: bool) -> None:
         raise MocoError(f"The text model {name} lower-cases texts outside its tokeniser, which moco cannot do.")
 
 
-def _pooling(config: Config, spec: Spec, side: int, fresh: bool) -> dict[str, Any]:
-    model = config.model
-    name = model.text_backbone if side else model.backbone
-    layout = read_layout(name)
-    if fresh:
-        _require_fitting_texts(name, layout, config.data.prompted or any(spec.get("prefixes", {}).values()))
-    if spec["entities"]:
-        return {}
+def _for_text(config: Config, side: int, given: Fields) -> Fields:
+    model, name = config.model, config.model.text_backbone if side else config.model.backbone
+    layout, spec = read_layout(name), read_weights(Path(model.weights)).spec if model.weights and not side else None
+    prefixes = {}
+    if config.data_part.traits.prefixes:
+        if isinstance(spec, TextSpec) and spec.query_prefix is not None:
+            prefixes = {"query_prefix": spec.query_prefix, "passage_prefix": spec.passage_prefix or ""}
+        elif not config.data.prompted:
+            prefixes = {f"{use}_prefix": prefix for use, prefix in layout.prefixes.items()}
+        prefixes = _announced(prefixes, given)
+    prefixed = any((prefixes | given).get(name) for name in ("query_prefix", "passage_prefix"))
+    _require_fitting_texts(name, layout, config.data.prompted or prefixed)
+    if given.get("entities"):
+        return {"pooling": ["entities"]}
     pooling, dense = layout.pooling, list(layout.dense.values())
-    if model.weights and not side and (start := read_weights(Path(model.weights))).spec:
-        chosen = start.model.get("pooling", "auto")  # a format-1 run has it here alone
-        pooling, dense = (
-            start.spec.get("pooling", pooling if chosen == "auto" else [chosen]),
-            start.spec.get("dense", []),
-        )
-    pooling = pooling if model.pooling == "auto" else [model.pooling]
-    if fresh:
-        log.info("%s pools by %s%s.", name, " and ".join(pooling), ", then applies its dense layers" * bool(dense))
-    return {"pooling": pooling, "dense": dense}
+    if isinstance(spec, TextSpec):
+        pooling, dense = pooling if spec.entities else spec.pooling, spec.dense
+    if model.pooling != "auto":
+        pooling = [model.pooling]
+    log.info("%s pools by %s%s.", name, " and ".join(pooling), ", then applies its dense layers" if dense else "")
+    return prefixes | {"pooling": pooling, "dense": dense}
 
 
-def with_pooling(config: Config, inputs: list[Spec], like: Spec | None) -> list[Spec]:
-    """A source's inputs, with what follows the transformer in each text tower. Format-1 runs describe none of it."""
-
-    def added(side: int, spec: Spec) -> dict[str, Any]:
-        if spec["kind"] != "text":
-            return {}
-        if like and not side:
-            return {key: like[key] for key in ("pooling", "dense") if key in like}
-        return _pooling(config, spec, side, not like) if not like or "interpolation" in like else {}
-
-    return [spec | added(side, spec) for side, spec in enumerate(inputs)]
+def from_weights(config: Config, kind: type[InputSpec], side: int, given: Fields) -> Fields:
+    """The fields that the weights ask for. `given` are those that the user and the data have settled."""
+    if kind is ImageSpec:
+        return _for_images(config, given)
+    return _for_text(config, side, given) if kind is TextSpec else {}

@@ -1,6 +1,7 @@
 """A tower's backbone as a run starts it: from scratch, from published weights, or from `model.weights`."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from moco.config.registry import find
 from moco.config.schema import Config, Model
-from moco.data.source import Spec
+from moco.data.spec import ImageSpec, InputSpec, TextSpec
 from moco.errors import MocoError
 from moco.models.backbones import check_foreign, create_backbone, published_preprocessing
 from moco.models.batchnorm import freeze_statistics
@@ -22,8 +23,8 @@ log = logging.getLogger("moco")
 _SAME_NETWORK = {"moco_v3_vit_base": "vit_base_patch16_224"}
 
 
-def backbone_name(config: Config, inputs: list[Spec], side: int) -> str:
-    return config.model.text_backbone if side and inputs[side]["kind"] == "text" else config.model.backbone
+def backbone_name(config: Config, inputs: Sequence[InputSpec], side: int) -> str:
+    return config.model.text_backbone if side and inputs[side].kind == "text" else config.model.backbone
 
 
 def _network(name: str) -> str | None:
@@ -32,19 +33,19 @@ def _network(name: str) -> str | None:
     return None if {":", "/"} & set(name) or Path(name).is_dir() else _SAME_NETWORK.get(name, name.partition(".")[0])
 
 
-def require_as_trained(weights: Weights, model: Model, spec: Spec, origin: Path) -> None:
+def require_as_trained(weights: Weights, model: Model, spec: InputSpec, origin: Path) -> None:
     """Tensors of the right names and shapes may still belong to another network, or to other inputs."""
     before = weights.spec
-    if before and before["kind"] != spec["kind"]:
-        raise MocoError(f"model.weights: {origin} reads {before['kind']} data, and this is {spec['kind']} data.")
-    if spec["kind"] == "image" and before:
+    if before and before.kind != spec.kind:
+        raise MocoError(f"model.weights: {origin} reads {before.kind} data, and this is {spec.kind} data.")
+    if spec.kind == "image" and before:
         name, stem = weights.model.get("backbone", model.backbone), weights.model.get("small_stem", model.small_stem)
         if len({_network(name), _network(model.backbone)} - {None}) > 1:
             raise MocoError(f"{origin} was trained as {name}, not {model.backbone}. Set model.backbone={name}.")
         if stem != model.small_stem:
             raise MocoError(f"{origin} has another first layer. Set model.small_stem={str(stem).lower()}.")
-    names, now = before.get("names"), spec.get("names")
-    if names and now and names != now and (spec["kind"] == "id" or sorted(names) == sorted(now)):
+    names, now = getattr(before, "names", None), getattr(spec, "names", None)
+    if names and now and names != now and (spec.kind == "id" or sorted(names) == sorted(now)):
         raise MocoError(f"model.weights: {origin} has other ids or channels, or another order: {', '.join(names[:8])}.")
 
 
@@ -85,34 +86,32 @@ def _unit_gains(backbone: nn.Module) -> None:
             layer.weight.fill_(1)
 
 
-def start_backbone(config: Config, inputs: list[Spec], side: int, initialise: bool) -> nn.Module:
+def start_backbone(config: Config, inputs: Sequence[InputSpec], side: int, initialise: bool) -> nn.Module:
     """Without `initialise`, only its shape matters: a checkpoint is about to be loaded."""
     model, spec, name = config.model, inputs[side], backbone_name(config, inputs, side)
     warm = Path(model.weights) if initialise and model.weights and side == 0 else None
-    pretrained = initialise and not warm and (model.pretrained or (side > 0 and spec["kind"] == "text"))
-    if pretrained and model.small_stem and spec["kind"] == "image":
+    pretrained = initialise and not warm and (model.pretrained or (side > 0 and spec.kind == "text"))
+    if pretrained and model.small_stem and spec.kind == "image":
         raise MocoError(
             "model.small_stem would replace the first layer of the published weights with a random one. "
             "Set model.small_stem=false (and data.size to enlarge small images), or model.pretrained=false."
         )
     part = find("model.backbone", name)
-    backbone = create_backbone(
-        name, spec, pretrained, model.small_stem, model.pooling, config.options(part) if part else None
-    )
+    backbone = create_backbone(name, spec, pretrained, model.small_stem, config.options(part) if part else None)
     if part and part.foreign:
         check_foreign(backbone, spec, str(part))
     if warm:
         require_as_trained(weights := read_weights(warm), model, spec, warm)
         load_exactly(stock_model(backbone), weights.tensors, warm)
-    elif initialise and not pretrained and spec["kind"] == "image":
+    elif initialise and not pretrained and spec.kind == "image":
         if "/" in name:
             log.warning("%s starts from random weights. For its published ones, set model.pretrained=true.", name)
         if not model.zero_gains:
             _unit_gains(backbone)
-    elif pretrained and spec.get("dense"):
+    elif pretrained and isinstance(spec, TextSpec) and spec.dense:
         _load_dense(backbone.get_submodule("model.after_pooling"), name)
-    if initialise and spec["kind"] == "image":
-        _require_whole_patches(backbone, name, spec["size"])
+    if initialise and isinstance(spec, ImageSpec):
+        _require_whole_patches(backbone, name, spec.size)
     if model.freeze_statistics and side == 0:
         freeze_statistics(backbone)
     return backbone

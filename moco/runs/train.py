@@ -8,11 +8,10 @@ import torch
 
 from moco.config.parse import amend, as_saved
 from moco.config.schema import Config
-from moco.data import ledger
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job, join, local_rank
 from moco.errors import MocoError
-from moco.runs import checkpoint
+from moco.runs import checkpoint, record
 from moco.runs.build import build_trainer, with_precision
 from moco.runs.extend import Origin, find_origin
 from moco.runs.folder import Row, RunFolder
@@ -64,7 +63,7 @@ def train(config: Config) -> Row:
         tracking, saved = saved["tracking"] if saved else {}, None
         _require_purpose(resolved, trainer, origin)
         _announce(resolved, trainer, folder, origin)
-        with ledger.noting_unreadable(folder.path, trainer.learner.planner.source):
+        with record.noting_unreadable(folder.path, trainer.learner.planner.source):
             summary = (
                 _lead(resolved, trainer, folder, tracking, origin) if job.leads else _follow(resolved, trainer, origin)
             )
@@ -73,15 +72,14 @@ def train(config: Config) -> Row:
 
 
 def _require_same_data(config: Config, folder: RunFolder) -> None:
-    saved = checkpoint.load(folder.checkpoint) if folder.checkpoint.exists() else None
-    source = build_source(config, torch.device("cpu"), like=saved["inputs"][0] if saved else None)
-    ledger.require_same_data(folder.path, source, saved)
+    known = record.known_of(folder)
+    record.require_same_data(folder.path, known, build_source(config, torch.device("cpu"), known))
 
 
 def _require_purpose(config: Config, trainer: Trainer, origin: Origin | None) -> None:
     """What can be judged only once the data is known."""
     order = trainer.order
-    require_keepable(config, ledger.describe(trainer.learner.planner.source, config)["split"])
+    require_keepable(config, record.scored_split(trainer.learner.planner.source, config))
     if origin:
         origin.require_longer(trainer.step, order.steps, order.stage(0).steps_per_epoch)
     if order.steps <= config.train.head_steps:
@@ -120,7 +118,7 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, or
     folder.write_config(settings := as_saved(config, {part.label: f"several, last {part.digest}" for part in changed}))
     if origin:
         origin.hand_over(folder)
-    ledger.write_ledger(folder.path, source, config.model.weights)
+    record.write_record(folder.path, source, config.model.weights)
     recorder = Recorder(config, folder, trainer.step, trainer.order.steps, tracking)
     standing = Standing(config, folder, tracking.get("first_step", 0))
 
@@ -128,7 +126,7 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, or
         state = trainer.state_dict()
         if not checkpoint.is_finite(state):
             raise divergence(trainer.step, "some weights are")
-        about: Row = {"config": settings, "inputs": source.inputs, "fingerprint": source.fingerprint}
+        about: Row = {"config": settings, **source.known.as_saved()}
         about["tracking"] = recorder.state_dict() | {"first_step": standing.first_step}
         checkpoint.save(folder.checkpoint, state | about, standing.to_keep(trainer.step) if keep else ())
         _agree(trainer.job)
@@ -149,7 +147,7 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, or
             "batch_size": config.train.batch_size,
             "processes": world_size(),
             "device": device_name(device),
-            **ledger.describe(source, config),
+            **record.describe(source, config),
             **provenance(),
         }
         write_json(folder.details_file, {"scores": trainer.scores, **trainer.evaluator.state})

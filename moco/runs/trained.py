@@ -1,7 +1,7 @@
 """A trained encoder, from a run folder, a checkpoint, an export or an official MoCo checkpoint."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,9 @@ import torch
 from moco.config import recipes
 from moco.config.parse import Settings, from_saved, settings_of, validate
 from moco.config.registry import parts, require
-from moco.config.schema import Config
-from moco.data.source import Spec
-from moco.data.sources.stores import for_photographs, image_spec
+from moco.config.schema import Config, Data
+from moco.data.known import Known
+from moco.data.spec import ImageSpec, InputSpec, usual_centre_crop
 from moco.errors import MocoError
 from moco.models.encoder import Encoder
 from moco.runs import checkpoint
@@ -33,11 +33,14 @@ _ARCHIVES = ("*ubyte*", "FashionMNIST", "cifar-10*", "*meta")  # signs of a publ
 @dataclass(frozen=True)
 class Trained:
     config: Config
-    inputs: list[Spec]
+    known: Known  # its inputs, and for a run of ours what it read
     encoder: Encoder  # in evaluation mode
     device: torch.device
     step: int | None
-    fingerprint: str | None  # of its training samples
+
+    @property
+    def inputs(self) -> list[InputSpec]:
+        return list(self.known.inputs)
 
 
 def _own(state: dict[str, Any], overrides: Settings) -> Settings:
@@ -47,7 +50,13 @@ def _own(state: dict[str, Any], overrides: Settings) -> Settings:
             raise MocoError(f"{key} was fixed by training. Only data.*, columns.*, eval.* and the device can change.")
     settings = from_saved(state["config"])
     if "data.root" in overrides or "data.name" in overrides:  # other data: the run's choices about its own lapse
-        settings |= {"data.root": None, "data.limit": None, "data.stream": None, "data.corpus": None}
+        settings |= {
+            "data.root": None,
+            "data.limit": None,
+            "data.stream": None,
+            "data.corpus": None,
+            "data.files": None,
+        }
         folder = Path(overrides.get("data.root", ""))
         source = require("data.name", settings["data.name"]).traits
         if (
@@ -64,14 +73,18 @@ def _own(state: dict[str, Any], overrides: Settings) -> Settings:
 def _official(weights: Weights) -> Settings:
     """The recipe nearest to the code that wrote it, with the backbone alone."""
     recipe = "imagenet_v3" if weights.method == "moco_v3" else "imagenet_v2"
-    settings = recipes.read(recipes.find(recipe)) | {"data.size": weights.spec["size"], "model.head": "none"}
+    settings = recipes.read(recipes.find(recipe)) | {"data.size": _official_input(weights).size, "model.head": "none"}
     if weights.model.get("small_stem"):
         settings["model.backbone"] = "resnet18"
     return settings | {f"model.{key}": value for key, value in weights.model.items()}
 
 
-def _official_input(weights: Weights, config: Config) -> Spec:
-    return for_photographs(image_spec(config.data, 3, 0, (weights.spec["mean"], weights.spec["std"])), config.data)
+def _official_input(weights: Weights, data: Data | None = None) -> ImageSpec:
+    """The file does not say how it was preprocessed, so the user may."""
+    assert isinstance(weights.spec, ImageSpec)
+    given = {name: value for name in ImageSpec.settings if (value := getattr(data, name, None)) is not None}
+    given.setdefault("centre_crop", usual_centre_crop(given.get("size", weights.spec.size)))
+    return replace(weights.spec, **given)
 
 
 def load_trained(path: Path, overrides: Settings, defaults: Settings | None = None) -> Trained:
@@ -103,11 +116,15 @@ def load_trained(path: Path, overrides: Settings, defaults: Settings | None = No
             log.warning("The source of %s has changed since %s was trained, and its features may have too.", part, path)
     device = choose_device(config.train.device)
     config = with_precision(config, device)
-    inputs = state.get("inputs") or [_official_input(weights, config)]
+    if state:  # a checkpoint that lies in its run's folder has the run's manifest
+        known = Known.from_saved(state, file.parent if "method" in state else None)
+    else:
+        known = Known([_official_input(weights, config.data)])
+    inputs = list(known.inputs)
     encoder = build_encoder(config, inputs, device, initialise=False)
     if "method" in state:
         load_exactly(encoder, under(state["method"], "encoder."), file)
     else:
         require_as_trained(weights, config.model, inputs[0], file)
         load_exactly(stock_model(encoder.tower(0).backbone), weights.tensors, file)
-    return Trained(config, inputs, encoder.eval(), device, state.get("step"), state.get("fingerprint"))
+    return Trained(config, known, encoder.eval(), device, state.get("step"))

@@ -9,12 +9,13 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from moco.data.sources.stores import IMAGENET
+from moco.data.spec import IMAGENET, ImageSpec, InputSpec, spec_from
 from moco.errors import MocoError
 from moco.models.text import TextBackbone
 from moco.models.vit import VITS, with_fitting_positions
 from moco.runs import checkpoint
 from moco.runs.folder import RunFolder
+from moco.runs.migrations import with_explicit_data
 from moco.system.formats import check_format
 
 _OFFICIAL = {
@@ -23,10 +24,10 @@ _OFFICIAL = {
     "module.base_encoder.": "moco_v3",
     "base_encoder.": "moco_v3",
 }
-_PHOTOGRAPHS = {"kind": "image", "size": 224, "centre_crop": 0.875, "mean": IMAGENET[0], "std": IMAGENET[1]}
+_PHOTOGRAPHS = ImageSpec(channels=3, size=224, centre_crop=0.875, mean=IMAGENET["mean"], std=IMAGENET["std"])
 # The CIFAR demo keeps a ResNet's parts in a list.
 _DEMO_PARTS = {"0": "conv1", "1": "bn1", "3": "layer1", "4": "layer2", "5": "layer3", "6": "layer4", "9": "fc"}
-_DEMO = {"size": 32, "centre_crop": 1.0, "mean": [0.4914, 0.4822, 0.4465], "std": [0.2023, 0.1994, 0.2010]}
+_DEMO = ImageSpec(channels=3, size=32, mean=[0.4914, 0.4822, 0.4465], std=[0.2023, 0.1994, 0.2010])
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Weights:
 
     tensors: dict[str, Tensor]
     model: dict[str, Any] = field(default_factory=dict)  # the `model.*` settings that the file gives
-    spec: dict[str, Any] = field(default_factory=dict)  # of the input that they were trained on
+    spec: InputSpec | None = None  # of the input that they were trained on
     method: str | None = None
 
 
@@ -63,12 +64,12 @@ def description_in(metadata: Mapping[str, str], path: Path) -> dict[str, Any]:
     except (ValueError, TypeError) as error:
         raise MocoError(f"{path} has a damaged description: {error}") from error
     check_format(description, path)
-    return description
+    return with_explicit_data(description)
 
 
 def _described(tensors: dict[str, Tensor], description: dict[str, Any]) -> Weights:
     config, side = description["config"], description.get("side", 0)
-    return Weights(tensors, config["model"], description["inputs"][side], config["method"]["name"])
+    return Weights(tensors, config["model"], spec_from(description["inputs"][side]), config["method"]["name"])
 
 
 def _official_backbone(tensors: dict[str, Tensor], arch: Any) -> dict[str, Any]:
@@ -86,7 +87,7 @@ def official_weights(state: dict[str, Any], path: Path) -> Weights:
             if listed := under(found, "net."):
                 parts = ((key.partition("."), value) for key, value in listed.items())
                 found = {f"{_DEMO_PARTS.get(part, part)}.{rest}": value for (part, _, rest), value in parts}
-                model, spec = {"small_stem": True} | model, spec | _DEMO
+                model, spec = {"small_stem": True} | model, _DEMO
             tensors = {key: value for key, value in found.items() if not key.startswith(("fc.", "head."))}
             return Weights(tensors, model, spec, method)
     raise MocoError(f"{path} holds no query encoder: no tensor is named module.encoder_q.* or module.base_encoder.*.")
@@ -101,7 +102,7 @@ def read_weights(path: Path) -> Weights:
         return official_weights(state, path)
     check_format(state, path)
     own = under(state["method"], "encoder.towers.0.backbone.")
-    return _described(under(own, "model.") if state["inputs"][0]["kind"] == "text" else own, state)
+    return _described(under(own, "model.") if state["inputs"][0]["kind"] == "text" else own, with_explicit_data(state))
 
 
 def load_exactly(model: nn.Module, weights: Mapping[str, Tensor], origin: Path) -> None:

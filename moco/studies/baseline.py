@@ -9,14 +9,15 @@ from moco.config import recipes
 from moco.config.identity import experiment_hash, short_hash
 from moco.config.parse import Settings, amend, as_saved, expand_variant
 from moco.config.schema import Config
-from moco.data import ledger
+from moco.data.known import Known
 from moco.data.source import Source
 from moco.errors import MocoError
 from moco.evaluation.evaluator import Evaluator
 from moco.models.encoder import Encoder
-from moco.runs import checkpoint
+from moco.runs import checkpoint, record
 from moco.runs.build import build_encoder, with_precision
 from moco.runs.folder import MANIFEST, RunFolder
+from moco.runs.opening import build_source
 from moco.runs.summary import provenance
 from moco.studies.evaluate import ready, show, with_metrics
 from moco.system.device import choose_device, device_name
@@ -46,10 +47,10 @@ def _settings(name: str, recipe: str, given: Settings) -> Config:
 def _keep(folder: RunFolder, config: Config, source: Source, encoder: Encoder) -> None:
     """With a checkpoint, so that every command that opens a run opens this."""
     folder.write_config(settings := as_saved(config))
-    if source.census:  # none of it was trained on
-        source.census = replace(source.census, train=source.census.train[:0])
-    ledger.write_ledger(folder.path, source)
-    about = {"config": settings, "inputs": source.inputs, "fingerprint": source.fingerprint, "step": 0}
+    if source.splits:  # none of it was trained on
+        source.splits = replace(source.splits, train=source.splits.train[:0])
+    record.write_record(folder.path, source)
+    about = {"config": settings, "step": 0, **source.known.as_saved()}
     checkpoint.save(folder.checkpoint, {"method": encoder.state_dict(prefix="encoder."), **about})
 
 
@@ -59,8 +60,8 @@ def score_published(name: str, overrides: Settings) -> Path:
     config = _settings(name, str(overrides.pop("recipe", "folder")), overrides)
     device = choose_device(config.train.device)
     log.info("Scoring the published weights of %s.", name)
-    config, source = ready(with_precision(config, device), device, None)
-    config, about = with_metrics(config, source, overrides), ledger.describe(source, config)
+    config, source = ready(with_precision(config, device), device, Known())
+    config, about = with_metrics(config, source, overrides), record.describe(source, config)
     label = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII).strip("._")[:100]
     default = f"runs/{label}-published-{short_hash([experiment_hash(config), about])}"
     folder = RunFolder(str(config.out) if "out" in overrides else default)
@@ -81,7 +82,7 @@ def score_published(name: str, overrides: Settings) -> Path:
             write_json(folder.details_file, {"scores": scores, **evaluator.state})
             work = {"uses_labels": False, "batch_size": config.train.batch_size, "device": device_name(device)}
             write_json(folder.summary_file, {"steps": 0, **scores, **work, **about, **provenance()})
-        elif not about.items() <= folder.summary().items():
+        elif record.changes(known := record.known_of(folder), build_source(config, device, known, views=False)):
             raise MocoError(f"{folder.path} holds scores on data that has since changed. Choose another `out`.")
     details = read_json(folder.details_file)
     show(about["split"], details["scores"], details)

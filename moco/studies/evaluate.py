@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from moco.config.identity import short_hash
@@ -14,15 +13,15 @@ from moco.config.parse import FIELDS, Settings, amend
 from moco.config.registry import missing
 from moco.config.rules import metrics_for
 from moco.config.schema import Config
-from moco.data import ledger
-from moco.data.format_one import STAMP
+from moco.data.known import Known, Rules
+from moco.data.manifest import Manifest
 from moco.data.notices import some
-from moco.data.source import Retrieval, Source, Spec
-from moco.data.sources.interactions import require_same_ids
+from moco.data.source import Retrieval, Source
 from moco.errors import MocoError
 from moco.evaluation import published_probe
 from moco.evaluation.evaluator import Evaluator
 from moco.evaluation.metrics import Scores
+from moco.runs import record
 from moco.runs.opening import build_source
 from moco.runs.trained import Trained, load_trained
 from moco.studies.report.page import details_section, page
@@ -50,63 +49,71 @@ def quietly(level: int = logging.ERROR) -> Iterator[None]:
         log.setLevel(before)
 
 
-def _is_ours(path: Path, trained: Trained) -> bool:
-    """A run, its checkpoint or its export. Nothing is known of the data behind other weights."""
-    return trained.step is not None or path.suffix.lower() == ".safetensors"
-
-
-def _recall(trained: Trained, own: Config, source: Source) -> np.ndarray | None:
-    """The keys of what an encoder without a ledger was trained on: its data is read again, here or where it was."""
-    like = trained.inputs[0]
+def _recall(trained: Trained, own: Config, source: Source) -> Manifest | None:
+    """What an encoder without a manifest was trained on: its data is read again, here or where it was."""
     for root in dict.fromkeys([own.data.root, trained.config.data.root]):
         with suppress(MocoError, OSError):
             config = amend(own, {"data.root": root})
-            same = (config.data, config.columns) == (trained.config.data, trained.config.columns)
-            then = source if same else build_source(config, torch.device("cpu"), like, views=False)
-            if STAMP in like:
-                intact = like[STAMP] == ledger.data_fingerprint(then)
-            else:  # an export of format 1 has no fingerprint
-                intact = trained.fingerprint in (None, then.fingerprint)
-            if intact and then.census:
-                return then.census.trained_keys
+            same = (config.data, config.columns, trained.known.rules) == (
+                trained.config.data,
+                trained.config.columns,
+                source.known.rules,
+            )
+            then = source if same else build_source(config, torch.device("cpu"), trained.known, views=False)
+            if then.splits and not record.changes(trained.known, then):
+                return record.manifest_of(then.splits, trained.known)
     return None
 
 
 def _refuse_trained_on(path: Path, trained: Trained, source: Source, other_data: bool) -> None:
-    if not (census := source.census):
+    splits, manifest, changed = source.splits, trained.known.manifest, ""
+    if not splits:
         return
-    if record := ledger.read_ledger(path) if path.is_dir() else None:
-        keys: np.ndarray | None = record.trained
-    else:
+    if not manifest:
         with quietly():
             own = load_trained(path, {}, {"eval.metrics": []}).config
-            keys, other_data = _recall(trained, own, source), own.data.root != trained.config.data.root
-    changed = ledger.changes(record.inventory, census.inventory) if record and not other_data else ""
+            manifest, other_data = _recall(trained, own, source), own.data.root != trained.config.data.root
+    elif not other_data:
+        changed = record.changes(trained.known, source)
     since = f"The data has changed since training: {changed}."
-    if keys is None:
+    if manifest is None:
         unknown = f"{path} has no record of its samples, and the data that it was trained on has changed or is gone"
-        if census.drawn and not other_data:
-            raise MocoError(f"{unknown}. Drawn again, the {census.split} split could hold some. Restore the data.")
-        log.warning("%s. The %s split cannot be checked against them.", unknown, census.split)
-    elif len(rows := census.scored_among(keys)):
-        names = some([census.inventory.name(row) for row in rows[:3]])
+        if splits.drawn and not other_data:
+            raise MocoError(f"{unknown}. Drawn again, the {splits.split} split could hold some. Restore the data.")
+        log.warning("%s. The %s split cannot be checked against them.", unknown, splits.split)
+    elif len(rows := record.trained_on(splits, manifest)):
+        names = some([splits.table.name(row) for row in rows[:3]])
         advice = "Score another split (data.held_out) or other data (data.root), or train again without them."
         raise MocoError(
-            f"{path} was trained on {len(rows):,} of the {len(census.scored):,} samples of this {census.split} split, "
+            f"{path} was trained on {len(rows):,} of the {len(splits.scored):,} samples of this {splits.split} split, "
             f"such as {names}.\n{f'{since} Restore it.' if changed else advice}"
         )
     elif changed:
         log.warning("%s", since)
 
 
-def ready(config: Config, device: torch.device, like: Spec | None) -> tuple[Config, Source]:
+def _known_of_other_data(trained: Trained) -> Known:
+    """Today's rules divide it, unless it is the run's own data in another place."""
+    if trained.known.rules != Rules():
+        with quietly(), suppress(MocoError, OSError):
+            source = build_source(trained.config, torch.device("cpu"), trained.known, views=False)
+            if not record.changes(trained.known, source):
+                return trained.known
+        kept = {
+            key: value for key, value in trained.known.rules.settings.items() if key in ("data.ids", "data.decimal")
+        }
+        return Known(trained.inputs, Rules(settings=kept))
+    return trained.known
+
+
+def ready(config: Config, device: torch.device, known: Known) -> tuple[Config, Source]:
     """The settings to evaluate with, and their data."""
     if config.data.root and not Path(config.data.root).exists():
         raise MocoError(f"data.root: {config.data.root} does not exist. Set it to the data to evaluate on.")
     if config.eval.probe == "imagenet":  # its views are not those that alignment is measured on
         config = amend(config, published_probe.AUGMENT | {"eval.metrics": config.eval.metrics or ["linear"]})
     tune_process(device, config.train.precision)
-    source = build_source(config, device, like, views=config.views_part.target is not None)
+    source = build_source(config, device, known, views=config.views_part.target is not None)
     if source.benchmark is None:
         hint = ": no test split, though data.held_out=validation may draw one" * (config.data.held_out == "test")
         raise MocoError(f"{config.data.root} has no held-out split with labels or scores{hint} (see docs/data.md).")
@@ -137,17 +144,15 @@ def evaluate(path: Path, overrides: Settings, picture: bool = True) -> Scores:
     trained = load_trained(path, overrides, {"eval.metrics": []})
     if trained.config.data.root == str(path.absolute()):
         raise MocoError(f"{path} names no data. Set data.root to a folder with train/ and val/ class folders.")
-    ours = _is_ours(path, trained)
-    like = trained.inputs[0] if ours else trained.inputs[0] | {STAMP: ""}
-    config, source = ready(trained.config, trained.device, like)
-    if trained.inputs[-1]["kind"] == "id":
-        require_same_ids("item", trained.inputs[-1]["names"], source.inputs[-1].get("names", []))
-    if ours:
-        _refuse_trained_on(path, trained, source, other_data=bool({"data.root", "data.name"} & overrides.keys()))
+    other_data = bool({"data.root", "data.name", "data.files"} & overrides.keys())
+    known = _known_of_other_data(trained) if other_data else trained.known
+    config, source = ready(trained.config, trained.device, known)
+    if trained.step is not None or path.suffix.lower() == ".safetensors":  # nothing is known of others' weights
+        _refuse_trained_on(path, trained, source, other_data)
     config = with_metrics(config, source, overrides)
     evaluator = Evaluator(config, source, trained.device, picture and "eval.metrics" not in overrides)
     scores = evaluator(trained.encoder, trained.step or 0)
-    about = ledger.describe(source, config)
+    about = record.describe(source, config)
     show(about["split"], scores, evaluator.state)
 
     # Named for what was evaluated, so that only a repeat of the same evaluation replaces a result.

@@ -14,7 +14,8 @@ from moco.config.parse import amend
 from moco.config.schema import Config
 from moco.data.draws import subset
 from moco.data.notices import counted, some
-from moco.data.source import PADDING, Source, Spec
+from moco.data.source import PADDING, Source
+from moco.data.spec import IdSpec, ImageSpec, InputSpec, SeriesSpec, TextSpec
 from moco.distributed.job import Job
 from moco.runs.build import build_trainer, with_precision
 from moco.runs.sheets.sheet import drawn
@@ -32,54 +33,52 @@ _TIMED_SECONDS = 3  # after the first step
 
 def _splits(source: Source) -> str:
     trained = f"{counted(source.size, 'sample')} to train on"
-    if not (census := source.census):
+    if not (splits := source.splits):
         return trained
-    read, unit = len(census.inventory.digests), census.inventory.unit or "file"
+    read, unit = len(splits.inventory.digests), splits.inventory.unit or "file"
     parts = {
-        "for training": len(census.train),
-        f"in the {census.split} split": len(census.scored),
-        "in the other held-out split": len(census.held_out) - len(census.scored),
-        "unreadable": len(census.skipped),
+        "for training": len(splits.train),
+        f"in the {splits.split} split": len(splits.scored),
+        "held out and not scored": len(splits.validation) + len(splits.test) - len(splits.scored),
+        "unreadable": len(splits.table.skipped),
     }
     parts["not used"] = read - sum(parts.values())
     shares = ", ".join(f"{count:,} {use}" for use, count in parts.items() if count > 0)
-    return f"{counted(read, unit)}: {shares}" + f"; {trained}" * (source.size != len(census.train))
+    return f"{counted(read, unit)}: {shares}" + f"; {trained}" * (source.size != len(splits.train))
 
 
 def _classes(source: Source) -> str:
     if source.labels is None:
-        return "no labels"
+        return f"{len(source.classes):,}, though not all training samples have one" if source.classes else "no labels"
     labels, counts = np.unique(source.labels, return_counts=True)
     names = [f"{source.classes[label] if source.classes else label} {count:,}" for label, count in zip(labels, counts)]
     span = " to ".join(dict.fromkeys([f"{counts.min():,}", f"{counts.max():,}"]))
     return f"{len(labels):,}, with {span} training samples each: {some(names, 12)}"
 
 
-def _images(source: Source, spec: Spec) -> str:
-    view = f"views of {spec['size']} × {spec['size']} pixels in {counted(spec['channels'], 'band')}"
+def _images(source: Source, spec: ImageSpec) -> str:
+    view = f"views of {spec.size} × {spec.size} pixels in {counted(spec.channels, 'band')}"
     if not (sizes := sorted(source.image_sizes(subset(source.size, _PROBED)), key=math.prod)):
         return view
     span = " to ".join(dict.fromkeys(f"{width} × {height}" for width, height in (sizes[0], sizes[-1])))
-    black, white = spec.get("range") or (0, 255)
+    black, white = spec.range or (0, 255)
     return f"{span} (of {len(sizes)} looked at), from black at {black:g} to white at {white:g}; {view}"
 
 
-def _input(source: Source, spec: Spec, batch: Tensor, view: int) -> Iterator[tuple[str, str]]:
-    if spec["kind"] == "id":
-        yield "Items" if view else "Users", f"{len(spec['names']):,}"
-    elif spec["kind"] == "text":
+def _input(source: Source, spec: InputSpec, batch: Tensor, view: int) -> Iterator[tuple[str, str]]:
+    if isinstance(spec, IdSpec):
+        yield "Items" if view else "Users", f"{len(spec.names):,}"
+    elif isinstance(spec, TextSpec):
         lengths = (batch[..., 1] != PADDING).sum(1)
         span = f"{lengths.min()} to {lengths.max()} tokens, median {lengths.median()}"
-        yield f"View {view + 1}", f"{span} (of {len(batch)} looked at); cut at {spec['max_tokens']}"
-    else:
-        if spec["kind"] == "image":
+        yield f"View {view + 1}", f"{span} (of {len(batch)} looked at); cut at {spec.max_tokens}"
+    elif isinstance(spec, ImageSpec | SeriesSpec):
+        if isinstance(spec, ImageSpec):
             yield "Images", _images(source, spec)
         else:
-            yield "Windows", f"{spec['window']} readings of {counted(spec['channels'], 'channel')}"
-        moments = (
-            f"{name} {some([f'{value:.3g}' for value in spec[name]])}" for name in ("mean", "std") if name in spec
-        )
-        yield "Scaled by", "; ".join(moments) or "nothing"
+            yield "Windows", f"{spec.window} readings of {counted(spec.channels, 'channel')}"
+        moments = (f"{name} {some([f'{value:.3g}' for value in getattr(spec, name)])}" for name in ("mean", "std"))
+        yield "Scaled by", "; ".join(moments)
         yield (
             "Values",
             f"{batch.min():.2f} to {batch.max():.2f} in the views, mean {batch.mean():.2f}, std {batch.std():.2f}",
@@ -92,7 +91,7 @@ def _facts(learner: Learner) -> Iterator[tuple[str, str]]:
     yield "Classes", _classes(source)
     for view, batch in first_views(learner, _PROBED)[1].items():
         spec = source.inputs[-1 if view else 0]
-        if view < len(source.inputs) or spec["kind"] == "text":
+        if view < len(source.inputs) or spec.kind == "text":
             yield from _input(source, spec, batch, view)
 
 

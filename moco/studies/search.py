@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from moco.config.parse import Settings
 from moco.data.draws import subset
 from moco.data.notices import counted, printable
 from moco.data.source import Items
+from moco.data.spec import TextSpec
 from moco.errors import MocoError
 from moco.evaluation.features import encode_items
 from moco.evaluation.neighbours import nearest
@@ -42,29 +42,19 @@ def _read(trained: Trained, path: Path, gallery: bool) -> Side:
     if not names:
         raise MocoError(f"{path} holds nothing to encode.")
     spec = trained.inputs[-1 if items.view else 0]
-    if spec["kind"] != "text":
+    if not isinstance(spec, TextSpec):
         return Side(items, list(map(printable, names)))
     rows = {name: row for row, name in enumerate(names)}
-    if spec["entities"] or len(rows) == len(names):
+    if spec.entities or len(rows) == len(names):
         return Side(items, names)
     log.info("%s repeats %s. Each is taken once.", path, counted(len(names) - len(rows), "text"))
     return Side(items.take(np.array(list(rows.values()))), list(rows))
 
 
-def _encode(trained: Trained, items: Items, layer: str, what: str) -> Tensor:
-    ticker = Ticker(f"Encoding the {what}", items.count)
-
-    def read(rows: np.ndarray) -> Tensor:
-        ticker.advance(len(rows))
-        return items.read(rows)
-
-    return encode_items(trained.encoder, replace(items, read=read), layer)
-
-
 def _matches(trained: Trained, gallery: Side, queries: Side, top: int, layer: str, cosine: bool) -> Iterator[Matches]:
     """For each query in turn. Where the queries are the gallery, none finds itself."""
-    stock, itself = _encode(trained, gallery.items, layer, "gallery"), queries is gallery
-    asking = stock if itself else _encode(trained, queries.items, layer, "queries")
+    stock, itself = encode_items(trained.encoder, gallery.items, layer), queries is gallery
+    asking = stock if itself else encode_items(trained.encoder, queries.items, layer)
     ticker = Ticker("Searching", len(asking))
     for rows, values, found in nearest(asking, stock, top + itself, trained.device, None, cosine, ticker.advance):
         for query, (indices, scores) in enumerate(zip(found, values), rows.start):
@@ -98,7 +88,7 @@ def _sheet(trained: Trained, gallery: Side, queries: Side, shown: dict[int, Matc
 def search(run: Path, gallery_path: Path, query_path: Path, out: Path, top: int, overrides: Settings) -> None:
     trained = load_for_encoding(run, overrides)
     gallery, same_file = _read(trained, gallery_path, gallery=True), gallery_path.samefile(query_path)
-    one_sided = trained.inputs[-1 if gallery.items.view else 0]["kind"] in ("image", "series")
+    one_sided = trained.inputs[-1 if gallery.items.view else 0].kind in ("image", "series")
     queries = gallery if same_file and one_sided else _read(trained, query_path, gallery=False)
     if same_file and queries.names == gallery.names:
         queries = gallery

@@ -7,7 +7,7 @@ from typing import Any
 from moco.errors import MocoError
 from moco.system.files import write_text
 
-FORMAT = 2  # of run folders, checkpoints and exports
+FORMAT = 3  # of run folders, checkpoints and exports
 
 
 def check_format(content: dict[str, Any], path: Path) -> None:

@@ -62,7 +62,7 @@ class Learner:
     def _obstacle(self) -> str | None:
         if self.capture.graphs is None:
             return "graphs need a GPU"
-        if any(spec["kind"] == "text" for spec in self.planner.source.inputs):
+        if any(spec.kind == "text" for spec in self.planner.source.inputs):
             return "text models read their masks on the host"
         return f"{self.foreign[0]} is not registered as capturable" if self.foreign else self.method.obstacle()
 

@@ -9,13 +9,14 @@ from torchvision.transforms import RandomResizedCrop
 
 from moco.config.schema import Augment
 from moco.data.draws import hashed, uniform
+from moco.data.spec import ImageSpec
 from moco.data.views import ops
 from moco.data.views.augment import Augmenter, draw_boxes, draw_colours
 from tests.helpers import config
 
 SEEDS = hashed(np.arange(24))
 EVERYTHING = Augment(crop=0.2, flip=0.5, jitter=0.8, saturation=0.4, hue=0.1, grey=0.2, blur=0.5, solarise=0.5)
-SPEC = {"size": 16, "channels": 3, "mean": [0.5] * 3, "std": [0.25] * 3}
+SPEC = ImageSpec(size=16, channels=3, mean=[0.5] * 3, std=[0.25] * 3)
 
 
 @pytest.fixture

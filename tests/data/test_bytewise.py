@@ -9,6 +9,7 @@ from sklearn.datasets import load_sample_image
 import moco.system.device
 from moco.config.schema import Augment
 from moco.data.draws import hashed
+from moco.data.spec import ImageSpec
 from moco.data.views import bytewise
 from moco.data.views.augment import Augmenter
 from moco.runs.opening import build_source
@@ -36,7 +37,7 @@ V2 = {"jitter": 0.8, "saturation": 0.4, "hue": 0.1, "grey": 0.2, "blur": 0.5}
 )
 def test_bytes_give_what_the_plain_formulas_do_but_for_rounding(settings, levels, channels):
     mean, std = [0.4, 0.5, 0.6][:channels], [0.2, 0.3, 0.25][:channels]
-    augmenter = Augmenter(Augment(**settings), {"size": 120, "channels": channels, "mean": mean, "std": std}, CPU)
+    augmenter = Augmenter(Augment(**settings), ImageSpec(size=120, channels=channels, mean=mean, std=std), CPU)
     crops = torch.from_numpy(np.stack([PHOTO[9 * n :, 15 * n :][:120, :120, :channels] for n in range(32)]))
     crops[0] = torch.randint(256, crops[0].shape)
     table, before = torch.from_numpy(augmenter.draw(hashed(np.arange(32)), 1)), crops.clone()

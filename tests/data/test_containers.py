@@ -15,8 +15,8 @@ import torch
 from PIL import Image
 
 from moco.commands.main import main
-from moco.data.containers import shards, tabular
 from moco.data.draws import hashed
+from moco.data.readers import packed as containers
 from moco.errors import MocoError
 from moco.runs import checkpoint
 from moco.runs.folder import RunFolder
@@ -166,13 +166,13 @@ def test_files_that_were_trained_on_are_known_inside_a_shard(capsys):
     assert "was trained on 1 of the 24" in refused(capsys, "eval", "run", "data.root=packed")
 
 
-@pytest.mark.parametrize(("write", "module", "name"), [(as_shards, shards, "_index"), (as_parquet, tabular, "_unpack")])
-def test_a_file_is_indexed_once_and_outside_the_data(write, module, name, monkeypatch):
+@pytest.mark.parametrize(("write", "name"), [(as_shards, "_index_shard"), (as_parquet, "_unpack")])
+def test_a_file_is_indexed_once_and_outside_the_data(write, name, monkeypatch):
     pack(write)
     before, first = sorted(Path("packed").rglob("*")), source()
     next(Path("cache").rglob("*.arrow")).write_bytes(b"damaged")
     source()
-    monkeypatch.delattr(module, name)
+    monkeypatch.delattr(containers, name)
     assert source().fingerprint == first.fingerprint and sorted(Path("packed").rglob("*")) == before
 
 
@@ -220,7 +220,7 @@ def test_columns_are_named_and_an_unlabelled_test_split_stays_out_of_training(ca
     with pytest.raises(MocoError, match="the split must be train, val or test"):
         source("all.parquet", "columns.image=jpg columns.split=id")
     found = source("all.parquet", "columns.image=jpg columns.label=kind columns.split=fold")
-    assert (found.size, found.benchmark.held_out.count, found.census.split) == (19, 4, "validation")
+    assert (found.size, found.benchmark.held_out.count, found.splits.split) == (19, 4, "validation")
     assert "25 cells of the column id" in caplog.text
 
 
@@ -232,8 +232,7 @@ def test_what_a_folder_of_shards_leaves_out_is_said(caplog):
     assert source().size == 24
     assert all(name in caplog.text for name in ("no split", "extra.tar", "1 *.json files", "sizes.csv"))
     write_tar("packed/train-9.tar", [("a.png", image)])
-    with pytest.raises(MocoError, match=r"have no label, such as \S+train-9\.tar:a\.png"):
-        source()
+    assert (source().size, source().benchmark.train.count) == (25, 24)
     write_tar("two.tar", [("a.png", image), ("a.mask.png", image)])
     with pytest.raises(MocoError, match="two images of one sample"):
         source("two.tar")
@@ -273,7 +272,7 @@ def test_arrays_hold_no_pickles_and_no_doubtful_shapes():
     for name, cause in (causes | {"odd.npy": "data.band_axis"}).items():
         with pytest.raises(MocoError, match=cause):
             source(name)
-    assert source("odd.npy", "data.band_axis=last").inputs[0]["channels"] == 11
+    assert source("odd.npy", "data.band_axis=last").inputs[0].channels == 11
 
 
 def test_one_npz_may_hold_every_split():
@@ -294,10 +293,12 @@ def test_an_image_folder_stays_one_unless_a_table_names_its_images():
     with pytest.raises(MocoError, match="line 2: more cells"):
         source("images/train/red")
     Path("images/train/red/list.csv").write_text("image\n0.png\n1.png\n")
-    assert source("images/train/red").size == 2 and source("images/train/red", "data.suffixes=png").size == 8
+    with pytest.raises(MocoError, match=r"list\.csv in \S+ leaves out 6 of its 8 images.*data\.suffixes=png"):
+        source("images/train/red")
+    assert source("images/train/red/list.csv").size == 2 and source("images/train/red", "data.suffixes=png").size == 8
     Path("images/train/red/1.png").unlink()
     with pytest.raises(MocoError, match=r"list\.csv, line 3: the image \S+ does not exist"):
-        source("images/train/red")
+        source("images/train/red/list.csv")
 
 
 def test_two_processes_share_the_caches_of_a_container_and_train_as_one_does_on_the_folder():

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from moco.data import content
 from moco.data.draws import hashed
+from moco.data.readers import files
 from moco.data.source import Classification, Similarity
 from moco.errors import MocoError
 from moco.runs.opening import build_source
@@ -149,7 +149,7 @@ def test_no_content_is_both_trained_on_and_scored(write, seed, data):
             continue
         views, scored = trained_and_scored(found)
         trained = [sample for view in views for sample in view]
-        assert trained and scored and not set(trained) & set(scored) and found.census.split == split
+        assert trained and scored and not set(trained) & set(scored) and found.splits.split == split
         seen[split], checked = (trained, scored), checked + 1
         if write is not interactions:
             numbers = np.arange(len(trained)) if found.content is None else found.content.T.ravel()
@@ -222,31 +222,18 @@ def test_flat_stretches_do_not_link_recordings(data):
     assert (found.size, found.benchmark.held_out.count, len(set(found.content[:, 0]))) == (32, 8, 17)
 
 
-def test_files_are_read_whole_only_where_they_look_alike(monkeypatch):
-    random, paths = np.random.default_rng(0), ["a", "b", "copy of a", "a but for one byte"]
-    first, second = random.bytes(100_000), random.bytes(100_000)
-    for path, body in zip(paths, (first, second, first, first[:9] + bytes([first[9] ^ 1]) + first[10:])):
-        Path(path).write_bytes(body)
-    whole_keys, read = content.whole_keys, []
-    monkeypatch.setattr(content, "whole_keys", lambda paths: read.extend(paths) or whole_keys(paths))
-    keys = content.file_keys(paths, content.glance_keys(paths))
-    assert keys[0] == keys[2] and len(set(keys)) == 3 and "b" not in read
-
-
-def test_the_keys_of_many_files_are_kept_until_one_is_touched(monkeypatch):
-    monkeypatch.setattr(content, "_CACHED_FROM", 2)
-    for name in "ab":
+def test_a_file_is_read_once_and_again_only_after_it_is_touched(monkeypatch):
+    monkeypatch.setattr(files, "_SETTLED", -1)
+    describe, read = files.describe, []
+    monkeypatch.setattr(files, "describe", lambda content: read.append(content) or describe(content))
+    for name in "abc":
         Path(name).write_text(name)
-    keys = content.glance_keys(["a", "b"])
-    with monkeypatch.context() as patch:
-        patch.setattr(content, "open", None, raising=False)
-        assert np.array_equal(content.glance_keys(["a", "b"]), keys)
-    (kept,) = Path("cache/moco").iterdir()
-    kept.write_bytes(kept.read_bytes()[:-8] + bytes(8))
-    assert np.array_equal(content.glance_keys(["a", "b"]), keys)
+    keys = files.index_files("", ["a", "b"])["key"].to_pylist()
+    assert files.index_files("", ["a", "b"])["key"].to_pylist() == keys and read == [b"a", b"b"]
     Path("b").write_text("a")
     os.utime("b", (0, 0))  # the clock may not have ticked
-    assert content.glance_keys(["a", "b"]).tolist() == [keys[0]] * 2
+    found = files.index_files("", ["a", "c", "b"])["key"].to_pylist()
+    assert found[0] == found[2] == keys[0] != found[1] and read == [b"a", b"b", b"c", b"a"]
 
 
 def test_a_test_folder_that_is_a_copy_of_the_training_folder_is_refused():

@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,11 @@ import pytest
 import torch
 from PIL import Image
 
-from moco.data.containers import upkeep
+from moco.data import cache
 from moco.data.draws import hashed
-from moco.data.readers import decode
-from moco.data.sources import caching
-from moco.data.sources.stores import Streamed
+from moco.data.images import decode
+from moco.data.images import decoded as caching
+from moco.data.known import Known
 from moco.runs.opening import build_source
 from moco.system.files import cache_folder
 from tests.helpers import CPU, config, image_folder, trainer
@@ -30,8 +31,8 @@ def images(isolated):
     return root
 
 
-def opened(text="data.cache=disk", passes=5, like=None):
-    source = build_source(config(FOLDER, text), CPU, like)
+def opened(text="data.cache=disk", passes=5, known=None):
+    source = build_source(config(FOLDER, text), CPU, known)
     source.expect(passes * source.size)
     return source
 
@@ -64,9 +65,9 @@ def test_only_training_that_comes_back_to_its_images_fills_it():
 
 
 def test_a_run_that_began_without_a_bound_goes_on_without():
-    like = {key: value for key, value in opened("").inputs[0].items() if key != "decoded_side"}
-    source = opened(like=like)
-    assert type(source.images) is Streamed and source.inputs == [like] and not kept()
+    like = replace(opened("").inputs[0], decoded_side=None)
+    source = opened(known=Known([like]))
+    assert not source.images.bytewise and source.inputs == [like] and not kept()
 
 
 def test_a_second_run_decodes_nothing(monkeypatch):
@@ -82,7 +83,7 @@ def test_a_cut_file_is_made_again(length):
     (path,) = kept()
     whole = path.read_bytes()
     path.write_bytes(whole[:length])
-    path.with_name(".killed.pixels.partial").write_bytes(b"half")
+    path.with_name(f".{16 * 'a'}.pixels.partial").write_bytes(b"half")
     opened()
     assert path.read_bytes() == whole and not list(path.parent.glob(".*"))
 
@@ -99,7 +100,7 @@ def test_an_unreadable_image_leaves_no_cache(images, caplog, monkeypatch):
     source = build_source(config(FOLDER, "data.cache=disk"), CPU)
     (images / "train/red/3.png").write_bytes(b"")
     source.expect(100)
-    assert source.images.decoded is None and "red/3.png cannot be read" in caplog.text
+    assert source.images.decoded is None and "red/3.png has changed" in caplog.text
     assert {path.name for path in cache_folder().glob("decoded/*")} <= {"writing.lock"}
 
 
@@ -139,12 +140,16 @@ def test_an_earlier_cache_makes_room_unless_it_is_in_use(monkeypatch):
 
 def test_what_no_run_has_used_for_a_month_is_removed():
     running, folder, long_ago = opened(), cache_folder(), time.time() - 31 * 86400
-    (folder / "containers").mkdir()
-    stay = [folder / name for name in ("containers/a.arrow", "containers/a.lock", "cifar-10-python.tar.gz")] + kept()
-    go = [folder / name for name in ("containers/b.arrow", "containers/b.data", "decoded/c.pixels", "keys_glance-0")]
+    a, b, c = (16 * letter for letter in "abc")
+    Path("mine").mkdir()
+    (folder / f"containers/{c}.data").symlink_to(Path("mine/linked").absolute())
+    stay = [f"containers/{a}.arrow", f"containers/{a}.lock", f"containers/{c}.data", "cifar-10-python.tar.gz"]
+    stay += ["containers/notes.txt", "decoded/mine.pixels", "keys_of_mine"]
+    go = [f"containers/{b}.arrow", f"containers/{b}.data", f"decoded/{c}.pixels", f"keys_glance-{c}"]
+    stay, go = [folder / name for name in stay] + kept(), [folder / name for name in go]
     for path in stay + go:
         path.touch()
         os.utime(path, (long_ago, long_ago))
-    upkeep.note_use(folder / "containers/a.lock")
-    upkeep.remove_old()
+    cache.note_use(folder / f"containers/{a}.lock")
+    cache.remove_old()
     assert all(path.exists() for path in stay) and not any(path.exists() for path in go) and running.size

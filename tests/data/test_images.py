@@ -8,11 +8,13 @@ import torch
 from PIL import Image
 
 from moco.data.draws import hashed
+from moco.data.images import decode
+from moco.data.images.held import Resident, Streamed
 from moco.data.order import Order
-from moco.data.readers import decode
-from moco.data.sources.stores import Resident, Streamed
+from moco.data.spec import ImageSpec
 from moco.errors import MocoError
 from moco.runs.opening import build_source
+from tests.data.earlier import known_from
 from tests.helpers import CPU, config, image_folder, refused, run, take_steps, trainer, words
 
 FOLDER = "data.name=folder data.root=images"
@@ -84,14 +86,17 @@ def test_every_pixel_format_becomes_three_channels_of_the_same_grey():
     files["deep.png"] = Image.fromarray(np.full((4, 4), 100 * 257, dtype=np.uint16))
     for name, image in files.items():
         image.save(name)
-        assert np.array_equal(decode.as_array(decode.decode(name, 3)), np.full((3, 4, 4), 100)), name
+        assert np.array_equal(
+            decode.as_array(decode.decode(name, ImageSpec(channels=3, size=4, pixels="pillow"))),
+            np.full((3, 4, 4), 100),
+        ), name
 
 
 def test_a_photo_is_turned_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.new("RGB", (8, 4)).save("sideways.jpg", exif=exif)
-    assert decode.decode("sideways.jpg", 3).size == (4, 8)
+    assert decode.decode("sideways.jpg", ImageSpec(channels=3, size=4)).size == (4, 8)
 
 
 def test_streamed_and_resident_views_agree(images):
@@ -159,7 +164,7 @@ def test_cifar_comes_through_torchvision(name, monkeypatch):
 def test_only_a_format_one_run_repeats_the_central_crop_of_a_long_image():
     image_folder(Path("images"), ["train"], each=1, size=(16, 64))
     found, ids = source("augment.jitter=0"), np.zeros(50, dtype=int)
-    like = {key: found.inputs[0][key] for key in ("kind", "channels", "size", "centre_crop", "mean", "std")}
-    earlier = build_source(config(FOLDER, "augment.jitter=0"), CPU, like)
+    like = {key: found.inputs[0].as_dict()[key] for key in ("kind", "channels", "size", "centre_crop", "mean", "std")}
+    earlier = build_source(config(FOLDER, "augment.jitter=0"), CPU, known_from(config(FOLDER), like))
     new, old = (len(one.views(ids, {0: hashed(np.arange(50))})[0].unique(dim=0)) for one in (found, earlier))
     assert new > 45 and old == 1

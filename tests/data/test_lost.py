@@ -15,7 +15,7 @@ SKIP = "data.bad_files=skip"
 
 def last_file(*layers):
     built = trainer(*layers)
-    return Path(built.learner.planner.source.images.files.paths[built.order.ids(4)[0]])
+    return Path(built.learner.planner.source.images.files.sample(built.order.ids(4)[0]).name)
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from moco.data.draws import hashed
-from moco.data.readers import jpeg
 from moco.errors import MocoError
 from moco.runs.opening import build_source
 from tests.helpers import CPU, config, finish, start
@@ -37,26 +36,26 @@ def photographs(folder):
 
 
 def check_photographs(device, cache):
-    from moco.data.sources import on_gpu
+    from moco.data.images import gpu
 
     photographs(Path(f"in-{cache}/train/all"))
     settings = config(f"recipe=folder data.root=in-{cache} data.size=16 data.cache={cache} train.batch_size=8")
     host = build_source(settings, CPU).images
     there = build_source(settings, device).images
     if device == CPU:
-        with patch.object(on_gpu, "trusted", return_value=True):
-            there = on_gpu.OnGpu(host.files, host.augmenter, settings.data)
+        with patch.object(gpu, "trusted", return_value=True):
+            there = gpu.OnGpu(host.files, host.augmenter, settings.data)
     rows = np.arange(8)
     there.expect(rows, 100)
     seeds = {view: hashed(view, rows) for view in (0, 1)}
-    with patch.object(jpeg, "decode_batch", wraps=jpeg.decode_batch) as decoder:
+    with patch.object(gpu, "decode_batch", wraps=gpu.decode_batch) as decoder:
         found, expected = (torch.stack(images.fetch(rows, seeds)()).cpu().float() for images in (there, host))
     assert [len(call.args[0]) for call in decoder.call_args_list] == ([3] if cache == "none" else [])
     assert (found - expected).abs().mean((2, 3, 4)).max() < 1.5
     if cache == "none":
         file = Path("in-none/train/all/0.jpg")
         file.write_bytes(file.read_bytes()[:-90])
-        with pytest.raises(MocoError, match=r"0\.jpg cannot be read"):
+        with pytest.raises(MocoError, match=r"0\.jpg has changed"):
             there.fetch(rows, seeds)()
 
 

@@ -10,11 +10,12 @@ import torch
 
 from moco import description_loss, load_backbone
 from moco.commands.main import main
-from moco.config.schema import Continual
+from moco.config.schema import Columns, Continual
 from moco.data.draws import hashed
 from moco.data.readers.recordings import in_order, read_recording
-from moco.data.readers.tables import Record
-from moco.data.sources.relations import mark, relation_tokens
+from moco.data.readers.tables import read_table
+from moco.data.sources.text import RELATION, relation_tokens
+from moco.data.sources.tokens import Tokenizer
 from moco.data.tasks import plan_tasks
 from moco.errors import MocoError
 from moco.evaluation.continual import forgetting
@@ -131,18 +132,19 @@ def test_the_description_method_is_its_plain_function(data):
 
 
 def test_entities_are_marked_as_whole_words_and_survive_truncation(data):
-    def record(text, head, tail):
-        return Record(Path("f"), 7, {"text": text, "head": head, "tail": tail})
+    def tokenised(*row):
+        write_csv(Path("f.csv"), [RELATION, row])
+        return relation_tokens(read_table(Path("f.csv"), Columns(), RELATION), Tokenizer(str(data / "bert"), 12, CPU))
 
-    assert mark(record("cats like Cat food, cat", "cat", "cat food"))[0] == "cats like # Cat food #, @ cat @"
-    long = record("dog " + "the " * 50 + "big cat " + "a " * 50, "big cat", "dog")
-    (tokens,) = relation_tokens([long], config(recipe_words("fewrel_cpl", data), "data.max_tokens=12"), CPU)(
-        np.arange(1)
-    )
+    first = np.arange(1)
+    assert tokenised("cats like Cat food, cat", "cat", "cat food").texts.take(first) == [
+        "cats like # Cat food #, @ cat @"
+    ]
+    (tokens,) = tokenised("dog " + "the " * 50 + "big cat " + "a " * 50, "big cat", "dog")(first)
     marked = [[WORDS[i - 5] for i in tokens[tokens[:, 1] == role, 0]] for role in (HEAD, TAIL)]
     assert len(tokens) == 12 and marked == [["@", "big", "cat", "@"], ["#", "dog", "#"]]
-    with pytest.raises(MocoError, match="f, line 7: the tail 'bird'"):
-        mark(record("cat", "cat", "bird"))
+    with pytest.raises(MocoError, match=r"f\.csv, line 2: the tail 'bird'"):
+        tokenised("cat", "cat", "bird")
 
 
 def test_series_are_split_by_recording_and_their_views_masked_shifted_and_noised(data):
@@ -153,7 +155,7 @@ def test_series_are_split_by_recording_and_their_views_masked_shifted_and_noised
         return source, source.views(np.arange(64), {0: hashed(np.arange(64))})[0]
 
     source, plain = views("")
-    assert (source.size, source.benchmark.held_out.count, source.inputs[0]["channels"]) == (16 * 4, 4 * 4, 2)
+    assert (source.size, source.benchmark.held_out.count, source.inputs[0].channels) == (16 * 4, 4 * 4, 2)
     assert torch.equal(plain, source.benchmark.train.read(np.arange(64)))
     assert (views("augment.noise=0.3")[1] - plain).std() == pytest.approx(0.3, rel=0.1)
     assert (views("augment.mask=0.5")[1] == 0).float().mean() == pytest.approx(0.25, abs=0.06)
@@ -199,7 +201,7 @@ def test_bad_recordings_are_named(text, message):
 
 def test_the_latest_interactions_are_held_out_and_ignored_items_were_never_chosen(data):
     source = build_source(config(recipe_words("movielens", data)), CPU)
-    task, names = source.benchmark, source.inputs[1]["names"]
+    task, names = source.benchmark, source.inputs[1].names
     rows = [line.split(",") for line in (data / "ratings/ratings.csv").read_text().split()[1:]]
     assert {names[item] for user, item in task.relevant if user == 0} == {
         r[1] for r in rows if r[0] == "u0" and int(r[3]) >= 10

@@ -8,9 +8,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from moco.config.schema import Columns
-from moco.data.readers.splits import table_files
-from moco.data.readers.tables import read_table
+from moco.config.schema import Columns, Data
+from moco.data.readers.tables import find_tables, read_table
 from moco.errors import MocoError
 from moco.runs.opening import build_source
 from tests.helpers import CPU, config
@@ -29,9 +28,9 @@ def test_text_has_the_same_cells_and_a_missing_column_is_named():
     assert parquet.cells.to_pylist() == csv.cells.to_pylist() and parquet.texts("text") == ["a cat", "the dog"]
     with pytest.raises(MocoError, match=r"no column caption.*columns\.caption"):
         read_table(Path("train.parquet"), Columns(), ("caption",))
-    assert table_files(Path()) == [Path("train.csv")]
+    assert find_tables(Path(), Data()) == [Path("train.csv")]
     Path("train.csv").unlink()
-    assert table_files(Path()) == [Path("train.parquet")]
+    assert find_tables(Path(), Data()) == [Path("train.parquet")]
 
 
 def test_interactions_with_dates_are_the_same_data():

@@ -14,10 +14,12 @@ from PIL import Image, ImageOps
 from moco import load_backbone
 from moco.commands.main import main
 from moco.data.draws import hashed
-from moco.data.readers import decode, stored
+from moco.data.images import decode, formats
+from moco.data.spec import ImageSpec
 from moco.errors import MocoError
 from moco.runs.opening import build_source
 from moco.studies.evaluate import evaluate
+from tests.data.earlier import known_from
 from tests.helpers import CPU, config, image_folder, refused, run, words
 
 FOLDER = "data.name=folder data.root=images"
@@ -26,8 +28,8 @@ LAST = np.moveaxis(BANDS, 0, 2).copy()
 BYTES = (LAST // 4).astype(np.uint8)
 
 
-def source(text="", like=None):
-    return build_source(config(FOLDER, text), CPU, like)
+def source(text="", known=None):
+    return build_source(config(FOLDER, text), CPU, known)
 
 
 def scans(root="images", low=291, high=694, dtype=np.uint16):
@@ -42,7 +44,7 @@ def scans(root="images", low=291, high=694, dtype=np.uint16):
 
 
 def pixels_of(found, rows):
-    mean, std = (torch.tensor(found.inputs[0][key])[:, None, None] for key in ("mean", "std"))
+    mean, std = (torch.tensor(getattr(found.inputs[0], key))[:, None, None] for key in ("mean", "std"))
     return (found.images.plain(np.array(rows)) * std + mean).numpy()
 
 
@@ -54,7 +56,7 @@ def test_every_level_arrives_between_the_extremes_of_the_training_images(low, hi
     scans("images", low, high, dtype)
     tifffile.imwrite("images/test/dark/0.tif", np.full((16, 16), 2 * high, dtype))
     found, image = source(f"data.stream={stream}"), tifffile.imread("images/train/bright/0.tif")
-    assert found.inputs[0]["range"] == [low, high]
+    assert found.inputs[0].range == [low, high]
     np.testing.assert_allclose(pixels_of(found, [0])[0, 0], (image - low) / (high - low), atol=1e-5)
     assert len(np.unique(pixels_of(found, [0])[0, 0])) == len(np.unique(image)) > 240
 
@@ -101,7 +103,7 @@ def test_a_single_deep_file_among_others_is_found():
     image_folder(Path("images"), each=40)
     Image.fromarray(np.arange(256, dtype=np.uint16).reshape(16, 16) * 16).save("images/train/blue/0.png")
     found = source()
-    assert found.inputs[0]["range"] == [0, 4080] and found.inputs[0]["mean"] == [0.485, 0.456, 0.406]
+    assert found.inputs[0].range == [0, 4080] and found.inputs[0].mean == [0.485, 0.456, 0.406]
     np.testing.assert_allclose(pixels_of(found, [0])[0, 0].ravel() * 255, np.arange(256), atol=1e-3)
     np.testing.assert_allclose(
         pixels_of(found, [1])[0] * 255, np.moveaxis(np.asarray(Image.open("images/train/blue/1.png")), 2, 0), atol=1e-3
@@ -112,8 +114,8 @@ def test_a_format_one_run_keeps_its_pixels():
     scans()
     tifffile.imwrite("images/train/bright/0.tif", np.full((5, 16, 16), 100 * 257, np.uint16))
     like = {"kind": "image", "channels": 3, "size": 16, "centre_crop": 1.0, "mean": [0.5] * 3, "std": [0.5] * 3}
-    found = source("data.bad_files=skip", like)
-    assert found.inputs == [like] and found.size == 32
+    found = source("data.bad_files=skip", known_from(config(FOLDER), like))
+    assert found.inputs[0].as_dict().items() >= like.items() and found.size == 32
     assert set((255 * pixels_of(found, [0, 1])).round().ravel()) == {2, 3, 100}
 
 
@@ -143,7 +145,7 @@ WRITERS = {
 @pytest.mark.parametrize("kind", WRITERS)
 def test_three_deep_bands_arrive_as_stored(kind):
     WRITERS[kind]("image")
-    np.testing.assert_array_equal(stored.read("image"), BANDS)
+    np.testing.assert_array_equal(formats.read("image"), BANDS)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,7 @@ def test_three_deep_bands_arrive_as_stored(kind):
 def test_a_second_or_fourth_band_is_not_taken_for_transparency(pixels, options, bands):
     Path("images").mkdir()
     tifffile.imwrite("images/odd.tif", pixels, **options)
-    assert source().inputs[0]["channels"] == bands
+    assert source().inputs[0].channels == bands
 
 
 @pytest.mark.parametrize(
@@ -169,7 +171,7 @@ def test_a_second_or_fourth_band_is_not_taken_for_transparency(pixels, options, 
         (np.full((8, 8), np.nan, np.float32), {}, "NaN"),
     ],
 )
-def test_other_pages_and_missing_values_are_refused_by_name(pixels, options, cause):
+def test_other_pages_and_images_without_any_value_are_refused_by_name(pixels, options, cause):
     Path("images").mkdir()
     tifffile.imwrite("images/odd.tif", pixels, **options)
     with pytest.raises(MocoError, match=rf"odd\.tif .*{cause}"):
@@ -182,8 +184,8 @@ def test_an_animation_is_refused_and_a_photo_with_a_preview_is_not():
         first.save(name, save_all=True, append_images=[second])
     for name in ("two.gif", "two.webp", "two.png"):
         with pytest.raises(MocoError, match="animation"):
-            stored.read(name)
-    assert stored.read("two.mpo").size == (10, 12)
+            formats.read(name)
+    assert formats.read("two.mpo").size == (10, 12)
 
 
 @pytest.mark.parametrize("suffix", ["tif", "png"])
@@ -191,7 +193,7 @@ def test_an_animation_is_refused_and_a_photo_with_a_preview_is_not():
 def test_ordinary_files_read_as_pillow_shows_them(mode, suffix):
     Image.fromarray(np.dstack([BYTES, BYTES[..., :1]])).convert(mode).save(name := f"image.{suffix}")
     expected = Image.alpha_composite(Image.new("RGBA", (10, 12), "white"), Image.open(name).convert("RGBA"))
-    np.testing.assert_array_equal(decode.decode(name, 3, spec={"range": None}), expected.convert("RGB"))
+    np.testing.assert_array_equal(decode.decode(name, ImageSpec(channels=3, size=8)), expected.convert("RGB"))
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -200,14 +202,14 @@ def test_every_orientation_is_turned_upright(orientation):
     exif[0x0112] = orientation
     for name in ("image.png", "image.tif"):
         Image.fromarray(BYTES).save(name, exif=exif)
-        np.testing.assert_array_equal(stored.read(name), ImageOps.exif_transpose(Image.open("image.png")))
+        np.testing.assert_array_equal(formats.read(name), ImageOps.exif_transpose(Image.open("image.png")))
 
 
 @pytest.mark.parametrize("tag", [(0x011A, 2, 4, b"abc\0"), (0x010F, 11, 1, b"\0\0\x80?"), (0x8769, 2, 2, b"a\0\0\0")])
 def test_a_malformed_exif_tag_leaves_the_photo_readable_and_upright(tag):
     entries = struct.pack("<HHI4s", 0x0112, 3, 1, b"\6\0\0\0") + struct.pack("<HHI4s", *tag)
     Image.new("RGB", (8, 4)).save("photo.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + entries + bytes(4))
-    assert stored.read("photo.jpg").size == (4, 8)
+    assert formats.read("photo.jpg").size == (4, 8)
 
 
 @pytest.fixture
@@ -244,3 +246,19 @@ def test_nothing_stands_in_for_a_held_out_file_or_for_a_whole_folder():
         found.images.plain(np.array([15]))
     with pytest.raises(MocoError, match=r"test/blue/0\.png"):
         found.benchmark.held_out.read(np.array([0]))
+
+
+@pytest.mark.parametrize(("dtype", "mark"), [("f4", -9999), ("f4", -3.4028235e38), ("u2", 65535), ("f4", np.nan)])
+def test_values_that_are_missing_count_in_no_statistic_and_get_the_mean(dtype, mark, caplog):
+    scans(dtype=dtype)
+    clean, image = source().inputs[0], tifffile.imread("images/train/bright/0.tif")
+    image[:2, :2] = mark
+    tifffile.imwrite(
+        "images/train/bright/0.tif", image, extratags=[] if np.isnan(mark) else [(42113, "s", 0, str(mark))]
+    )
+    found = source()
+    assert found.inputs[0].range == clean.range and "4 values in 1 of the 32 images" in caplog.text
+    present = np.concatenate([tifffile.imread(path).ravel() for path in Path("images/train").glob("*/*")])
+    present = (present[(present >= 291) & (present <= 694)].astype(float) - 291) / 403
+    assert (*found.inputs[0].mean, *found.inputs[0].std) == pytest.approx((present.mean(), present.std()), abs=1e-6)
+    assert found.images.plain(np.arange(1))[0, 0, :2, :2].abs().max() < 1e-5

@@ -9,10 +9,10 @@ import pytest
 
 from moco.commands.main import main
 from moco.config.schema import Data
-from moco.data.format_one import as_trained
 from moco.data.readers.recordings import in_order, read_recording
 from moco.errors import MocoError
 from moco.runs.opening import build_source
+from tests.data.earlier import known_from
 from tests.fixtures import write_csv
 from tests.helpers import CPU, config, run
 
@@ -117,7 +117,7 @@ def test_a_spoilt_reading_is_no_title(text):
 
 def test_a_format_one_run_keeps_its_decimal_points():
     Path("r.csv").write_text("C3;C4\n-979;-1.625\n-2.125;-684")
-    data = as_trained(config(EEG), {"kind": "series"}).data
+    data = known_from(config(EEG), {"kind": "series", "channels": 2, "window": 32}).rules.applied(config(EEG)).data
     assert read_recording(Path("r.csv"), data).values.tolist() == [[-979, -1.625], [-2.125, -684]]
 
 
@@ -125,7 +125,7 @@ def test_a_label_column_is_no_channel_and_the_choice_is_printed(caplog):
     caplog.set_level(logging.INFO, "moco")
     recordings(("time", "c3", "label"), lambda instant, label, noise: (instant, noise, label))
     assert source().benchmark.train.read(np.arange(2)).shape == (2, 1, 32)
-    assert "Read 1 channel (c3)" in caplog.text and "Columns left out: time, label" in caplog.text
+    assert "of 1 channel (c3)" in caplog.text and "Columns left out: time, label" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_labels_and_times_under_other_names_show_in_their_values(header, row, me
     recordings(header, row)
     with pytest.raises(MocoError, match=rf"{message}.*data\.channels={channel}$"):
         source()
-    assert source(f"data.channels={channel}").inputs[0]["channels"] == 1
+    assert source(f"data.channels={channel}").inputs[0].channels == 1
 
 
 def test_training_and_testing_folders_are_splits():
@@ -148,8 +148,7 @@ def test_training_and_testing_folders_are_splits():
     assert (task.classes, task.train.count, task.held_out.count) == (["a", "b"], 40, 40)
     Path("d/Training").rename("d/train_set")
     Path("d/Testing").rename("d/holdout")
-    with pytest.raises(MocoError, match=r"data\.train_names=train_set data\.test_names=holdout"):
-        source()
+    assert source().size == 40 and source().benchmark is None  # holdout is no known name, and is left out
     assert source("data.train_names=train_set data.test_names=holdout").benchmark.classes == ["a", "b"]
 
 

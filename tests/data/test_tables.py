@@ -1,5 +1,7 @@
+import csv
 import json
 import tracemalloc
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -7,12 +9,14 @@ import pytest
 
 from moco.commands.main import main
 from moco.config.schema import Columns, Data
-from moco.data.readers.splits import read_splits
-from moco.data.readers.tables import read_table
-from moco.data.sources.interactions import Interactions
-from moco.data.sources.sentences import read_sentences
+from moco.data.evidence import weigh
+from moco.data.readers.numbers import numbers_in
+from moco.data.readers.tables import read_table, read_tables
+from moco.data.sources.text import read_sentences
+from moco.data.table import SPLITS
 from moco.errors import MocoError
 from moco.runs.opening import build_source
+from tests.data.earlier import known_from
 from tests.fixtures import recipe_words, write_csv
 from tests.helpers import CPU, config, run
 
@@ -22,7 +26,7 @@ EXPECTED = [('a "b", c', "é", 1.5), ("d", "007", 2)]
 def read(content, name="t.csv"):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     table = read_table(Path(name), Columns(), ("text", "second"), ("score",), headless=("text", "second", "score"))
-    return list(zip(table.texts("text"), table.texts("second"), table.numbers("score")))
+    return list(zip(table.texts("text"), table.texts("second"), numbers_in(table, "score")))
 
 
 @pytest.mark.parametrize(
@@ -69,8 +73,8 @@ def test_a_bad_row_is_named_by_file_and_line(content, name, message):
 
 def test_splits_come_from_a_column_or_from_file_names():
     def sizes(root):
-        found = read_splits(Path(root), lambda path: read_table(path, Columns(), ("text",), ("split",)), Data())
-        return {split: len(records) for split, records in found.items()}
+        table = read_tables(Data(root=root), lambda path: read_table(path, Columns(), ("text",), ("split",)))
+        return Counter(SPLITS[split] for split in weigh(table, Data()))
 
     Path("all.csv").write_text("text,split\na,Train\nb,train\nc,dev")
     assert sizes(".") == {"train": 2, "validation": 1}
@@ -88,8 +92,8 @@ def test_a_split_column_outranks_the_name_of_its_file(data):
     ]
     write_csv(Path("d/pairs_train_test.csv"), [("text", "second", "score", "split"), *rows])
     by_column, by_name = (
-        build_source(config(recipe_words("sbert", data), f"data.root=d data.split_by={by}"), CPU)
-        for by in ("column", "name")
+        build_source(config(recipe_words("sbert", data), "data.root=d", by), CPU)
+        for by in ("", "data.split_by=name data.train_names=pairs_train_test")
     )
     assert (by_column.size, by_column.benchmark.first.count, by_name.size, by_name.benchmark) == (8, 4, 12, None)
 
@@ -97,8 +101,8 @@ def test_a_split_column_outranks_the_name_of_its_file(data):
 def test_tables_that_are_not_read_are_named(caplog):
     for name in ("train.csv", "eval.csv", "more_pairs.csv", "README.txt"):
         write_csv(Path("d", name), [("text",), (name,)])
-    splits = read_splits(Path("d"), lambda path: read_table(path, Columns(), ("text",), ("split",)), Data())
-    assert list(splits) == ["train"] and "Left out 2 files in d: eval.csv, more_pairs.csv." in caplog.text
+    table = read_tables(Data(root="d"), lambda path: read_table(path, Columns(), ("text",), ("split",)))
+    assert table.texts("text") == ["train.csv"] and "Left out 2 files in d: eval.csv, more_pairs.csv." in caplog.text
 
 
 def test_the_columns_of_a_table_without_a_header_can_be_listed():
@@ -115,14 +119,16 @@ def test_one_tab_does_not_make_sentences_a_table():
 @pytest.mark.parametrize(("ids", "users"), [("numbers", ["01", "1"]), ("text", ["01", "1", "1.0"])])
 def test_ids_that_a_spreadsheet_gave_decimals_are_the_same(ids, users):
     write_csv(Path("r.csv"), [("userId", "movieId", "timestamp"), ("1", 5, 0), ("1.0", 6, 1), ("01", 5, 2)])
-    assert build_source(config(f"recipe=movielens data.root=r.csv data.ids={ids}"), CPU).inputs[0]["names"] == users
+    assert build_source(config(f"recipe=movielens data.root=r.csv data.ids={ids}"), CPU).inputs[0].names == users
 
 
-def latest(times, settings="", like=None):
+def latest(times, settings="", format_one=False):
     """The held-out item of one user, who chose the items 0, 1 and 2 at these times."""
     rows = [(1, item, time, -item) for item, time in enumerate(times)]
     write_csv(Path("r.csv"), [("userId", "movieId", "timestamp", "step"), *rows])
-    return Interactions(config("recipe=movielens data.root=r.csv", settings), CPU, like).benchmark.relevant[0, 1]
+    settings = config("recipe=movielens data.root=r.csv", settings)
+    ids = ({"kind": "id", "names": names, "width": 8} for names in (["1"], ["0", "1", "2"]))
+    return build_source(settings, CPU, known_from(settings, *ids) if format_one else None).benchmark.relevant[0, 1]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +149,7 @@ def test_times_that_have_lost_their_order_are_refused_except_in_format_one(times
     with pytest.raises(MocoError, match=r"share the time.*rounded.*columns\.time"):
         latest(times)
     assert latest(times, "columns.time=step") == 0
-    assert latest(times, like={"names": ["1"]}) == 2
+    assert latest(times, format_one=True) == 2
 
 
 def test_times_with_thousands_separators_need_the_decimal_mark():
@@ -172,3 +178,17 @@ def test_one_long_text_does_not_set_the_width_of_all_names(data):
     saved = np.load("out.npz")
     assert saved["names"].tolist() == [*texts[:-1], texts[-1][:1024]] and Path("out.npz").stat().st_size < 100_000
     assert json.loads(saved["long_names"].item()) == {"500": texts[-1]}
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_table_that_is_read_in_blocks_has_the_cells_and_lines_that_were_written(seed, separator, monkeypatch):
+    random = np.random.default_rng(seed)
+    monkeypatch.setattr("moco.data.readers.delimited._BLOCK", 64)
+    cells = ["x" + "".join(random.choice(list('ab "\n,é'), random.integers(40))) + "y" for _ in range(200)]
+    with Path("t.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([("text", "second"), *zip(cells[::2], cells[1::2])])
+    table = read_table(Path("t.csv"), Columns(), ("text", "second"))
+    assert (table.texts("text"), table.texts("second")) == (cells[::2], cells[1::2])
+    heights = [1 + (first + second).count("\n") for first, second in zip(cells[::2], cells[1::2])]
+    assert table.number.tolist() == np.cumsum([2, *heights[:-1]]).tolist()

@@ -17,6 +17,7 @@ from moco.commands.main import main
 from moco.config import recipes
 from moco.config.identity import experiment
 from moco.config.parse import from_words
+from moco.data.spec import ImageSpec
 from moco.errors import MocoError
 from moco.models.backbones import create_backbone, published_preprocessing
 from moco.models.encoder import Encoder, Tower
@@ -156,7 +157,7 @@ def test_what_is_no_fitting_image_model_is_refused_in_a_line(capsys):
     save(transformers.Dinov2Model(transformers.Dinov2Config(**SHAPE)), **CROPPED)
     assert "Set data.size=24" in message("data.size=20")
     with pytest.raises(MocoError, match="reads 3 bands, not 5"):
-        create_backbone("hub", SPEC | {"channels": 5})
+        create_backbone("hub", ImageSpec(channels=5, size=32))
     save_file({"other": torch.ones(1)}, "hub/model.safetensors")
     assert "would start at random" in message()
     transformers.BertConfig().save_pretrained("hub")

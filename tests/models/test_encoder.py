@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from moco.data.spec import ImageSpec
 from moco.errors import MocoError
 from moco.models.backbones import create_backbone
 from moco.models.batchnorm import GroupedBatchNorm, Grouping, group_batchnorm
@@ -13,7 +14,7 @@ from moco.models.fused import fused
 from moco.runs.build import build_encoder
 from tests.helpers import CPU, config
 
-SPEC = {"kind": "image", "channels": 3, "size": 32}
+SPEC = ImageSpec(channels=3, size=32)
 SEEDS = np.arange(16)
 
 
@@ -111,7 +112,7 @@ def test_impossible_models_are_refused(text, message):
 
 @pytest.mark.parametrize("name", ["convnet16", "resnet10t", "resnet26", "seresnet18"])
 def test_the_fused_pass_is_the_models_own_in_value_gradient_and_statistics(name):
-    model = create_backbone(name, {"kind": "image", "channels": 3, "size": 32})
+    model = create_backbone(name, ImageSpec(channels=3, size=32))
     group_batchnorm(model, Grouping(groups=2, total=2))
     for parameter in model.double().parameters():
         parameter.data.normal_(0.1, 0.3)
@@ -123,7 +124,7 @@ def test_the_fused_pass_is_the_models_own_in_value_gradient_and_statistics(name)
 
 
 def test_the_fused_pass_calls_hooks():
-    model, seen = create_backbone("convnet16", {"kind": "image", "channels": 3, "size": 8}), []
+    model, seen = create_backbone("convnet16", ImageSpec(channels=3, size=8)), []
     group_batchnorm(model, Grouping(groups=2, total=2))
     model[1].register_forward_hook(lambda layer, inputs, output: seen.append(float(output.detach().min())))
     fused(model, torch.randn(8, 3, 8, 8))

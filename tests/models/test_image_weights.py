@@ -17,6 +17,7 @@ from torch import nn
 from moco import load_backbone
 from moco.commands.main import main
 from moco.config import recipes
+from moco.data.spec import ImageSpec
 from moco.errors import MocoError
 from moco.evaluation.published_probe import protocol_for
 from moco.models import vit
@@ -28,7 +29,7 @@ from tests.helpers import CPU, config, image_folder, refused, run, take_steps, t
 
 FOLDER = "data.name=folder data.root=images train.steps=1"
 PUBLISHED = f"{FOLDER} model.backbone=local-dir:tiny model.pretrained=true"
-SPEC = {"kind": "image", "channels": 3, "size": 32}
+SPEC = ImageSpec(channels=3, size=32)
 OWN = {"mean": [0.1, 0.2, 0.6], "std": [0.5, 0.4, 0.3], "interpolation": "bicubic"}
 
 
@@ -60,7 +61,7 @@ def test_published_weights_see_what_timms_own_transform_gives(size, mode):
 
 def test_a_timm_tag_brings_its_preprocessing_unless_the_user_sets_it():
     def spec(text):
-        return build_source(config("model.backbone=vit_tiny_patch16_224", text), CPU).inputs[0]
+        return build_source(config("model.backbone=vit_tiny_patch16_224", text), CPU).inputs[0].as_dict()
 
     own, chosen = spec("model.pretrained=true"), spec("model.pretrained=true data.mean=0.2 data.std=2")
     assert (own["mean"], own["std"], own["centre_crop"], own["interpolation"]) == ([0.5], [0.5], 0.9, "bicubic")
@@ -79,7 +80,7 @@ def test_a_run_and_its_export_hand_their_preprocessing_on():
         np.testing.assert_allclose(np.load("out.npz")["features"], expected, atol=1e-3)
     for weights in ("run", "out.safetensors"):
         spec = build_source(config(FOLDER, f"model.weights={weights}"), CPU).inputs[0]
-        assert spec.items() >= (OWN | {"centre_crop": 0.8}).items()
+        assert spec.as_dict().items() >= (OWN | {"centre_crop": 0.8}).items()
 
 
 def test_a_vit_from_a_folder_takes_the_size_of_the_views_in_whole_patches():
@@ -181,7 +182,7 @@ def test_the_cifar_demos_checkpoint_loads_with_its_stem_and_moments():
     torch.save({"state_dict": {f"encoder_q.net.{key}": value for key, value in demo.state_dict().items()}}, "demo.pth")
     trained = load_trained(Path("demo.pth"), {"train.precision": "fp32"})
     torch.testing.assert_close(trained.encoder.embed(images), demo[:-1](images), atol=1e-4, rtol=1e-4)
-    assert (trained.inputs[0]["size"], trained.inputs[0]["mean"]) == (32, [0.4914, 0.4822, 0.4465])
+    assert (trained.inputs[0].size, trained.inputs[0].mean) == (32, [0.4914, 0.4822, 0.4465])
 
 
 def recipe(name, **changes):
@@ -201,7 +202,7 @@ def test_the_last_gain_of_a_block_starts_as_published(name, gain):
 
 
 def test_moco_v3s_vit_starts_with_frozen_positions_and_xavier_weights(shallow):
-    model = start_backbone(recipe("imagenet_v3_vit"), [SPEC | {"size": 48}], 0, True)
+    model = start_backbone(recipe("imagenet_v3_vit"), [ImageSpec(channels=3, size=48)], 0, True)
     rate = 10_000 ** (-5 / 192)  # the sixth of a quarter of the width
     expected = [math.sin(rate), math.cos(rate), math.sin(2 * rate), math.cos(2 * rate)]  # row 1, column 2
     assert model.pos_embed[0, 1 + 3 + 2, 5::192].tolist() == pytest.approx(expected, abs=1e-6)

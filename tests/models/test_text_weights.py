@@ -14,11 +14,10 @@ from moco import load_backbone
 from moco.commands.main import main
 from moco.config import recipes
 from moco.config.identity import differences
-from moco.data.sources.tokens import Tokens
 from moco.models.text import TextBackbone
 from moco.runs.trained import load_trained
-from tests.fixtures import recipe_words
-from tests.helpers import CPU, config, refused, run, trainer, words
+from tests.fixtures import recipe_words, tokens_of
+from tests.helpers import config, refused, run, trainer, words
 
 TEXTS = ["the big cat sees a small bird", "a dog"]
 DENSE = {"linear.weight": torch.linspace(-1, 1, 64).view(4, 16), "linear.bias": torch.ones(4)}
@@ -120,12 +119,12 @@ def test_every_pooling_leaves_padding_out(layers):
     backbone = TextBackbone("model", True, ["max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]).eval()
     alone = states(backbone.model)
     expected = [torch.cat([one.amax(0), one.sum(0) / len(one) ** 0.5, weighted(one), one[-1]]) for one in alone]
-    torch.testing.assert_close(backbone(Tokens(TEXTS, "model", 32, CPU)(np.arange(2))), torch.stack(expected))
+    torch.testing.assert_close(backbone(tokens_of(TEXTS, "model", 32)(np.arange(2))), torch.stack(expected))
 
 
 def test_the_users_pooling_wins_and_a_format_one_run_keeps_its_own(layers):
     sentence_model({"pooling_mode": "lasttoken"})
-    assert trainer(*layers).learner.planner.source.inputs[0]["pooling"] == ["lasttoken"]
+    assert trainer(*layers).learner.planner.source.inputs[0].pooling == ["lasttoken"]
     run(*layers, "model.pooling=mean")
     expected, state = embedded("run"), torch.load("run/checkpoint.pt")
     assert state["inputs"][0].pop("pooling") == ["mean"] and state["inputs"][0].pop("dense") == []
@@ -152,7 +151,7 @@ def test_prompts_and_unknown_modules_are_refused_at_the_start(layers, capsys):
 
 
 def test_the_share_of_texts_that_are_cut_is_said(layers, caplog):
-    Tokens(["cat " * 6, "cat " * 7, "cat", "cat " * 50], "model", 8, CPU)  # and two special tokens each
+    tokens_of(["cat " * 6, "cat " * 7, "cat", "cat " * 50], "model", 8).lengths()  # and two special tokens each
     assert "2 of 4 texts (50%) are cut at 8 tokens, which data.max_tokens" in caplog.text
-    assert Tokens(["cat " * 600], "model", 8192, CPU).lengths == [512] and "all that model reads" in caplog.text
+    assert tokens_of(["cat " * 600], "model", 8192).lengths() == [512] and "all that model reads" in caplog.text
     assert recipes.load("sbert", {"data.root": "."}).data.max_tokens >= 128

@@ -16,6 +16,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import moco
 from moco.commands.main import main
+from moco.data.spec import SeriesSpec
 from moco.runs.sheets.tiles import Shown, Tiler
 from moco.runs.sheets.views import views_sheet
 from moco.studies.preview import duration
@@ -50,7 +51,7 @@ def test_the_preview_shows_the_files_and_the_views_of_the_first_step(stream):
     for place, (sample, *views) in enumerate(sheet.rows):
         assert np.array_equal(pixels(sample), Image.open(Path("images", sample.note)))
         for view, tile in enumerate(views):
-            restored = (pixels(tile) / 255 - spec["mean"]) / spec["std"]
+            restored = (pixels(tile) / 255 - spec.mean) / spec.std
             assert np.abs(restored - batch.views[view][place].permute(1, 2, 0).numpy()).max() < 0.01
 
 
@@ -88,7 +89,7 @@ def test_texts_and_ids_are_shown_as_the_rows_that_they_came_from(data):
 
 def test_a_series_is_drawn_upright_on_the_scale_of_its_row():
     ramp = torch.linspace(0, 1, 32)[None]
-    tiles = Tiler(config(), [{"kind": "series"}]).row([Shown(ramp, 0), Shown(ramp / 2, 1)])
+    tiles = Tiler(config(), [SeriesSpec(channels=1, window=8)]).row([Shown(ramp, 0), Shown(ramp / 2, 1)])
     (start, end), (_, half) = (pixels(tile).argmin(0)[[1, -2]] for tile in tiles)
     assert start > 75 and end < 8 and half == pytest.approx((start + end) / 2, abs=2)
 

@@ -78,12 +78,12 @@ def example(
     )
     transform = transforms.Compose(
         [
-            transforms.RandomResizedCrop(spec["size"], (augment.crop, 1)),
+            transforms.RandomResizedCrop(spec.size, (augment.crop, 1)),
             transforms.RandomHorizontalFlip(augment.flip),
             jitter if augment.jitter == 1 else transforms.RandomApply([jitter], augment.jitter),
             *[transforms.RandomGrayscale(augment.grey)] * bool(augment.grey),
             transforms.ToTensor(),
-            transforms.Normalize(spec["mean"], spec["std"]),
+            transforms.Normalize(spec.mean, spec.std),
         ]
     )
     dataset = TwoViews(source.images.pixels[: source.size], transform)

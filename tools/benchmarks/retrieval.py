@@ -71,7 +71,7 @@ def main() -> None:
         parser.error(f"each contender begins with {' or '.join(TRAINERS)}, and needs a seed")
     torch.set_num_threads(1)
     # Each run is forked from here, so that all start with the same imports and none pays for them.
-    for module in ("datasets", "sentence_transformers.sentence_transformer.trainer", "moco.data.sources.questions"):
+    for module in ("datasets", "sentence_transformers.sentence_transformer.trainer", "moco.data.sources.text"):
         importlib.import_module(module)
     print("| Contender | Recall@1 (seeds) | Recall@10 | Epochs | CPU seconds | Peak MB |\n" + "| --- " * 6 + "|")
     results: dict[str, list[list[float]]] = {contender: [] for contender in options.contenders}

@@ -1,1 +1,1 @@
-"""From bytes to arrays and rows."""
+"""Readers say what is in a user's files. They decide nothing about splits."""

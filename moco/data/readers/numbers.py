@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from moco.config.schema import Data
+from moco.data.table import SampleTable
 from moco.errors import MocoError
 
 _GROUPED = {",": r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", ".": r"[1-9]\d{0,2}(\.\d{3})+(,\d*)?"}  # by thousands separator
@@ -53,7 +54,11 @@ def _separates_thousands(mark: str, cells: pa.ChunkedArray, error: Refusal, data
 
 def _floats(cells: pa.ChunkedArray, error: Refusal, data: Data | None) -> np.ndarray:
     """NaN where a cell is no number."""
-    if len(cells) and re.fullmatch(r"[-+]?\d*\.(?!\d{3}$)\d+", cells[0].as_py()):  # surely a decimal point
+    first = cells[0].as_py() if len(cells) else ""
+    if first.isdecimal() and pc.all(pc.ascii_is_decimal(cells)).as_py():
+        with suppress(pa.ArrowInvalid):
+            return pc.cast(cells, pa.int64()).to_numpy().astype(np.float64)
+    elif re.fullmatch(r"[-+]?\d*\.(?!\d{3}$)\d+", first):  # surely a decimal point
         with suppress(pa.ArrowInvalid):
             return pc.cast(cells, pa.float64()).to_numpy()
     for mark in _GROUPED:
@@ -75,3 +80,10 @@ def parse_numbers(cells: pa.ChunkedArray, error: Refusal, data: Data | None = No
         cell = cells[row := int(finite.argmin())].as_py()
         raise error(row, f"{cell[:40]!r} is not a plain number." if cell else "a number is missing.")
     return values
+
+
+def numbers_in(table: SampleTable, column: str, data: Data | None = None, rows: np.ndarray | None = None) -> np.ndarray:
+    """A number that every row must have, or each of `rows`."""
+    return parse_numbers(
+        table.column(column, rows), lambda row, problem: table.error(row if rows is None else rows[row], problem), data
+    )

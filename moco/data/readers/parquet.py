@@ -1,21 +1,16 @@
 """The columns of a Parquet file, found by their `columns.*` settings and read as text."""
 
 import json
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from moco.data.notices import counted, some
-from moco.data.readers.records import Table, table_of
+from moco.data.notices import some
 from moco.errors import MocoError
-
-log = logging.getLogger("moco")
 
 
 @contextmanager
@@ -40,6 +35,10 @@ def find_columns(path: Path, schema: pa.Schema, names: Mapping[str, str], requir
     return found
 
 
+def holds_lists(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
 def as_text(path: Path, table: pa.Table, role: str, name: str) -> pa.ChunkedArray:
     """An empty cell is "". Hugging Face's class numbers become the names that it stores with them."""
     cells = table[name]
@@ -55,15 +54,3 @@ def as_text(path: Path, table: pa.Table, role: str, name: str) -> pa.ChunkedArra
             numbers = pa.array([*map(str, range(len(classes))), "-1"])
             return pc.coalesce(pa.array([*classes, ""], pa.string()).take(pc.index_in(text, numbers)), text)
     return text
-
-
-def read_parquet(path: Path, names: Mapping[str, str], required: Sequence[str]) -> Table:
-    """Rows count from 1, as the lines of other tables do."""
-    with opened(path) as file:
-        found = find_columns(path, file.schema_arrow, names, required)
-        table = file.read(list(dict.fromkeys(found.values())))
-        unread = [name for name in file.schema_arrow.names if name not in found.values()]
-    rest = f" Left out {counted(len(unread), 'column')}: {some(unread)}." * bool(unread)
-    log.info("Read %s: %s of %s.%s", path, counted(len(table), "row"), ", ".join(table.column_names), rest)
-    cells = {role: as_text(path, table, role, name) for role, name in found.items()}
-    return table_of(path, np.arange(1, len(table) + 1), cells, list(names))

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from moco.config.schema import Data
-from moco.data.notices import some
+from moco.data.notices import error_at, some
 from moco.data.readers.channels import are_units, choose_header, find_columns, is_channel, is_clock
-from moco.data.readers.delimited import Delimited, Grid, Row, error_at, read_text
+from moco.data.readers.delimited import Delimited, Grid, Row, read_blocks
 from moco.data.readers.numbers import is_number, parse_numbers
 from moco.errors import MocoError
 
@@ -38,7 +38,7 @@ def _is_whole(row: Row) -> bool:
 
 def _open(path: Path) -> Delimited:
     """Under the separator of the last line, since a title may hold any."""
-    text = read_text(path)
+    text = "".join(read_blocks(path))
     body = text.rstrip(' \t,;"\n')
     last = text[body.rfind("\n") + 1 :].partition("\n")[0]
     separator = next((mark for mark in ";\t|," if mark in last), None)
@@ -175,7 +175,7 @@ def _read_columns(path: Path, data: Data, trained: Sequence[str]) -> Recording:
     if _is_one_column(reading, first_line, headers, data):
         reading = Delimited(path, reading.text, "\t")
         first_line, width, headers = _layout(reading, data)
-    grid = reading.grid(first_line, width)
+    (grid,) = reading.grids(first_line, width)
     header, columns = _choose(path, width, headers, data, trained)
     gaps = grid.empty_lines[grid.empty_lines < grid.lines[-1]]
     if len(gaps) and data.empty_rows == "stop":

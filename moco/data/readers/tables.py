@@ -1,34 +1,39 @@
-"""CSV, TSV and JSON Lines as people and spreadsheets save them: which column is which, and where the rows begin."""
+"""CSV, TSV, JSON Lines and Parquet as people save them: which column is which, and which files count."""
 
 import json
 import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, cycle, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from moco.config.schema import Columns
-from moco.data.notices import counted, some
-from moco.data.readers.delimited import OPENING, Delimited, Row, error_at, filled, read_text
+from moco.config.schema import Columns, Data
+from moco.data.evidence import family, name_files
+from moco.data.notices import counted, error_at, leave_out, some
+from moco.data.readers import parquet
+from moco.data.readers.delimited import OPENING, Delimited, Row, read_blocks
+from moco.data.readers.files import ending_in, is_hidden, is_note, list_files
 from moco.data.readers.numbers import is_number
-from moco.data.readers.parquet import opened, read_parquet
-from moco.data.readers.records import Record, Table, table_of
+from moco.data.table import NO_SPLIT, File, SampleTable, filled
 from moco.errors import MocoError
-
-__all__ = ["SUFFIXES", "Record", "has_column", "is_tabbed", "read_lines", "read_table"]
 
 log = logging.getLogger("moco")
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson")
 _SEPARATORS = "\t;|,"  # commas last, since they also stand inside sentences and numbers
 _JSON = (".jsonl", ".ndjson", ".json")
 _NUMERIC = ("score", "rating")
-_ROWS_AT_ONCE = 1 << 16
+_LISTED = ("second", "negative")  # their cells may be lists of passages
+_WHOLE = r"^(-?\d+)[.,]00?$"  # three zeros could be thousands
+_ROWS_AT_ONCE = 1 << 13
 Names = dict[str, str]  # for each `columns.*` setting that is wanted, its value
+Block = tuple[np.ndarray, Mapping[str, Any]]  # the line of each of some rows, and their cells by setting
 
 
 @lru_cache(1024)
@@ -36,11 +41,25 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def _announce(table: Table, read: Sequence[str], unread: Sequence[str], titles: int = 0) -> Table:
-    left = [f"the column{'s' * (len(unread) > 1)} {some(unread)}"] * bool(unread)
-    left += [counted(titles, "title row")] * bool(titles)
-    rest = f" Left out {' and '.join(left)}." * bool(left)
-    log.info("Read %s: %s of %s.%s", table.paths[0], counted(len(table), "row"), ", ".join(read), rest)
+def _table(path: Path, blocks: Iterable[Block], roles: Iterable[str]) -> SampleTable:
+    """A column that the file lacks is empty."""
+    lines, parts = [], []
+    for numbers, cells in blocks:
+        lines.append(numbers.astype(np.int32))
+        parts.append(pa.table({role: cells[role] if role in cells else pa.repeat("", len(numbers)) for role in roles}))
+    if not sum(map(len, lines)):
+        raise MocoError(f"{path} has no rows.")
+    return SampleTable.of(File(path), pa.concat_tables(parts), "line", np.concatenate(lines))
+
+
+def _announce(table: SampleTable, read: Sequence[str], unread: Sequence[str], titles: int = 0) -> SampleTable:
+    left = []
+    if unread:
+        left.append(f"{counted(len(unread), 'column')} ({some(unread)})")
+    if titles:
+        left.append(counted(titles, "title row"))
+    rest = f" Left out {' and '.join(left)}." if left else ""
+    log.info("Read %s: %s of %s.%s", table.files[0].path, counted(len(table), "row"), ", ".join(read), rest)
     return table
 
 
@@ -75,31 +94,34 @@ def _share(cells: pa.ChunkedArray, pattern: str) -> float:
     return pc.match_substring_regex(cells, pattern).to_numpy().mean()
 
 
-def _require_sentences(table: Table, pair: Sequence[str]) -> None:
+def _require_sentences(table: SampleTable, pair: Sequence[str]) -> None:
     """A guess at the columns stands only if neither side looks like ids or classes."""
     for number, (role, other) in enumerate((pair, pair[::-1]), 1):
         cells = table.cells[role]
         if _share(cells, r"^[!-~]*$") == 1 and (_share(cells, r"\d") == 1 or _share(table.cells[other], " ") > 0.5):
             raise MocoError(
-                f"{table.paths[0]} has no header, and column {number} looks like ids or classes, not sentences "
+                f"{table.files[0].path} has no header, and column {number} looks like ids or classes, not sentences "
                 f"({some(cells[:3].to_pylist())}). Add a header, or list the columns: columns.order=id,text,label"
             )
 
 
-def _refuse_repeated_header(table: Table, names: Names, required: Sequence[str]) -> None:
-    rows = np.arange(len(table))
+def _refuse_repeated_header(table: SampleTable, names: Names, required: Sequence[str]) -> None:
+    repeated = np.ones(len(table), bool)
     for role in required:
-        spelled = "^[\\s_-]*" + "[\\s_-]*".join(map(re.escape, _plain(names[role]))) + "[\\s_-]*$"
-        cells = table.cells[role] if len(rows) == len(table) else table.cells[role].take(rows)
-        rows = rows[pc.match_substring_regex(cells, spelled, ignore_case=True).to_numpy()]
-    if len(rows):
-        raise table.error(rows[0], "the header is repeated here. Remove it.")
+        name, cells = _plain(names[role]), table.cells[role]
+        repeated &= pc.binary_length(cells).to_numpy() >= len(name)
+        if repeated.any():
+            spelled = "^[\\s_-]*" + "[\\s_-]*".join(map(re.escape, name)) + "[\\s_-]*$"
+            repeated &= pc.match_substring_regex(cells, spelled, ignore_case=True).to_numpy()
+    if repeated.any():
+        raise table.error(int(repeated.argmax()), "the header is repeated here. Remove it.")
 
 
 def _delimited(
     path: Path, names: Names, required: Sequence[str], order: list[str] | None, guess: Sequence[str]
-) -> Table:
-    text = read_text(path)
+) -> SampleTable:
+    blocks = read_blocks(path, plain_spaces="image" not in names)
+    text = next(blocks, "")
     readings = [Delimited(path, text, separator) for separator in _SEPARATORS]
     given = order or list(guess)
     roles = [role or (name if name in names else "") for name, role in zip(given, _roles(given, names))]
@@ -110,98 +132,215 @@ def _delimited(
         reading, first = headless
     else:
         wanted = ", ".join(f"{names[role]} (columns.{role})" for role in required)
-        instead = f", nor a first row of {', '.join(given)}" * bool(given)
+        instead = f", nor a first row of {', '.join(given)}" if given else ""
         raise MocoError(
             f"{path} has no header row with {wanted}{instead}. It begins: {text[:1000].strip()[:80]!r}\n"
             "Set those to its header's names or, if it has none, list its columns in columns.order."
         )
-    grid = reading.grid(first.next_line if header else first.line, len(roles))
-    table = table_of(path, grid.lines, dict(zip(roles, grid.columns)), list(names))
+    unread: dict[str, None] = {}
+
+    def cells() -> Iterator[Block]:
+        for grid in reading.grids(first.next_line if header else first.line, len(roles), blocks):
+            for index, role in enumerate(roles):
+                if not role and filled(grid.columns[index]).any():
+                    unread[given[index] or str(index + 1)] = None
+            yield grid.lines, dict(zip(roles, grid.columns))
+
+    table = _table(path, cells(), names)
     if len(required) > 1:
         _refuse_repeated_header(table, names, required)
     if not header and not order:
         _require_sentences(table, guess[:2])
-    unread = [
-        given[index] or str(index + 1)
-        for index, role in enumerate(roles)
-        if not role and filled(grid.columns[index]).any()
-    ]
-    return _announce(table, [name for name, role in zip(given, roles) if role], unread, reading.opening.index(first))
+    return _announce(
+        table, [name for name, role in zip(given, roles) if role], list(unread), reading.opening.index(first)
+    )
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def _lines(path: Path, plain_spaces: bool = True) -> Iterator[tuple[int, str]]:
     """Those that hold anything, trimmed, with their numbers."""
-    numbered = enumerate((match[0].strip() for match in re.finditer(r".+\n?|\n", text)), 1)
-    return ((number, line) for number, line in numbered if line)
+    lines = chain.from_iterable(block.removesuffix("\n").split("\n") for block in read_blocks(path, plain_spaces))
+    return ((number, line) for number, line in enumerate(map(str.strip, lines), 1) if line)
 
 
-def _objects(path: Path, names: Names, unread: dict[str, None]) -> Iterator[tuple[int, dict[str, str]]]:
+def _objects(path: Path, names: Names, unread: dict[str, None]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line's cells, with numbers as they are written. Other keys are gathered in `unread`."""
     role_of = {_plain(name): role for role, name in names.items()}
     decoder = json.JSONDecoder(object_pairs_hook=tuple, parse_float=str, parse_int=str, parse_constant=lambda _: None)
-    for line, content in _lines(read_text(path)):
+
+    def as_text(value: Any, key: str) -> str:
+        if isinstance(value, tuple | list):
+            raise error_at(path, line, f"{key} must be text or a number.")
+        text = str(value).strip()
+        if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+            raise error_at(path, line, f"{key} holds {half[0]!a}, half of a character. Complete or remove it.")
+        return text
+
+    for line, content in _lines(path, plain_spaces="image" not in names):
         try:
             pairs = decoder.decode(content)
         except (ValueError, RecursionError) as error:
             raise error_at(path, line, f"this is not JSON ({error}). Each line must be one object.") from error
         if not isinstance(pairs, tuple):
             raise error_at(path, line, "each line must be one JSON object.")
-        cells = {}
+        cells: dict[str, Any] = {}
         for key, value in pairs:
-            if not (role := role_of.get(_plain(key))):
+            role = role_of.get(_plain(key))
+            if role in cells:
+                raise error_at(path, line, f"{key} must appear once.")
+            if not role:
                 unread[key] = None
+            elif role in _LISTED and isinstance(value, list):
+                cells[role] = [as_text(item, f"each item of {key}") for item in value if item is not None]
             elif value is not None:
-                if role in cells or isinstance(value, tuple | list):
-                    raise error_at(path, line, f"{key} must appear once, as text or a number.")
-                cells[role] = str(value).strip()
-                if "\\u" in content and (half := re.search("[\ud800-\udfff]", cells[role])):
-                    raise error_at(path, line, f"{key} holds {half[0]!a}, half of a character. Complete or remove it.")
+                cells[role] = as_text(value, key)
         yield line, cells
 
 
-def _gather(path: Path, rows: Iterator[tuple[int, dict[str, str]]], roles: Sequence[str]) -> Table:
-    lines, chunks = [np.empty(0, dtype=np.int64)], []
-    while batch := list(islice(rows, _ROWS_AT_ONCE)):
-        lines.append(np.array([line for line, _ in batch]))
-        chunks.append([pa.array([cells.get(role, "") for _, cells in batch], pa.string()) for role in roles])
-    return table_of(path, np.concatenate(lines), dict(zip(roles, map(pa.chunked_array, zip(*chunks)))), roles)
+def _blocks(rows: Iterable[tuple[int, dict[str, Any]]], roles: Iterable[str]) -> Iterator[Block]:
+    """A row with lists of passages becomes as many rows as its longest list has. A shorter one starts over."""
+
+    def spread() -> Iterator[tuple[int, dict[str, Any]]]:
+        for line, cells in rows:
+            lists = {role: cells[role] or [""] for role in _LISTED if isinstance(cells.get(role), list)}
+            if not lists:
+                yield line, cells
+                continue
+            for items in islice(zip(*map(cycle, lists.values())), max(map(len, lists.values()))):
+                yield line, cells | dict(zip(lists, items))
+
+    single = spread()
+    while batch := list(islice(single, _ROWS_AT_ONCE)):
+        columns = {role: pa.array([cells.get(role, "") for _, cells in batch], pa.string()) for role in roles}
+        yield np.array([line for line, _ in batch]), columns
+
+
+def _parquet(path: Path, names: Names, required: Sequence[str]) -> SampleTable:
+    """Rows count from 1, as the lines of other tables do."""
+
+    def blocks() -> Iterator[Block]:
+        line = 1
+        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(dict.fromkeys(found.values())), use_threads=False):
+            rows = pa.Table.from_batches([batch]).replace_schema_metadata(file.schema_arrow.metadata)
+            lines, line = np.arange(line, line + len(rows)), line + len(rows)
+            listed = [role for role in _LISTED if role in found and parquet.holds_lists(rows[found[role]].type)]
+            cells = {
+                role: parquet.as_text(path, rows, role, name) for role, name in found.items() if role not in listed
+            }
+            if not listed:
+                yield lines, cells
+                continue
+            cells = {role: column.to_pylist() for role, column in cells.items()}
+            for role in listed:
+                if pa.types.is_nested(rows[found[role]].type.value_type):
+                    raise MocoError(f"{path}: {found[role]} holds {rows[found[role]].type}, not lists of text.")
+                lists = rows[found[role]].to_pylist()
+                cells[role] = [[str(item).strip() for item in items or () if item] for items in lists]
+            yield from _blocks(zip(lines, (dict(zip(cells, row)) for row in zip(*cells.values()))), cells)
+
+    with parquet.opened(path) as file:
+        found = parquet.find_columns(path, file.schema_arrow, names, required)
+        unread = [name for name in file.schema_arrow.names if name not in found.values()]
+        return _announce(_table(path, blocks(), names), list(found.values()), unread)
 
 
 def read_table(
     path: Path, columns: Columns, required: Sequence[str], optional: Sequence[str] = (), headless: Sequence[str] = ()
-) -> Table:
+) -> SampleTable:
     """`headless` is the guess at a file with neither a header nor `columns.order`: two texts and a number."""
     names = {role: getattr(columns, role) for role in (*optional, *required)}  # the later wins a name
-    if path.suffix.lower() == ".parquet":
-        return read_parquet(path, names, required)
-    if path.suffix.lower() not in _JSON:
-        return _delimited(path, names, required, columns.order, headless)
-    unread: dict[str, None] = {}
-    table = _gather(path, _objects(path, names, unread), list(names))
-    return _announce(table, [names[role] for role in names if table.has(role)], list(unread))
+    if path.suffix.lower() in (".parquet", ".pq"):
+        table = _parquet(path, names, required)
+    elif path.suffix.lower() in _JSON:
+        unread: dict[str, None] = {}
+        table = _table(path, _blocks(_objects(path, names, unread), names), names)
+        _announce(table, [names[role] for role in names if table.has(role)], list(unread))
+    else:
+        table = _delimited(path, names, required, columns.order, headless)
+    if "image" in names and path.suffix.lower() not in (".parquet", ".pq"):  # only a path must stay as it is written
+        others = [role for role in names if role != "image"]
+        return table.with_cells(**{role: pc.replace_substring(table.cells[role], "\xa0", " ") for role in others})
+    return table
 
 
 def has_column(path: Path, name: str) -> bool:
     """Whether a table's header, or the first object of JSON Lines, has this name."""
-    if path.suffix.lower() == ".parquet":
-        with opened(path) as file:
+    if path.suffix.lower() in (".parquet", ".pq"):
+        with parquet.opened(path) as file:
             return name.casefold() in map(str.casefold, file.schema_arrow.names)
     if path.suffix.lower() in _JSON:
-        return any(cells for _, cells in islice(_objects(path, {name: name}, {}), 1))
-    text = read_text(path)
+        keys: dict[str, None] = {}
+        next(_objects(path, {}, keys), None)
+        return _plain(name) in map(_plain, keys)
+    text = next(read_blocks(path), "")
     return bool(_find_header([Delimited(path, text, separator) for separator in _SEPARATORS], {name: name}, [name]))
 
 
-def is_tabbed(text: str, columns: Columns) -> bool:
-    """Whether a text is a table, and not sentences of which a few hold a tab."""
-    if "\t" not in text:
+def holds_lines(path: Path, columns: Columns) -> bool:
+    """Whether a file is a .txt of sentences, of which a few may hold a tab, and no table."""
+    if path.suffix.lower() != ".txt":
         return False
-    if any(_plain(columns.text) in map(_plain, line.split("\t")) for _, line in islice(_lines(text), OPENING)):
-        return True
-    return bool(np.mean(["\t" in line for _, line in _lines(text)] or [False]) > 0.5)
+    lines = [line for _, line in islice(_lines(path), _ROWS_AT_ONCE)]
+    tabbed = sum("\t" in line for line in lines)
+    has_header = any(_plain(columns.text) in map(_plain, line.split("\t")) for line in lines[:OPENING])
+    return not tabbed or not (has_header or 2 * tabbed > len(lines))
 
 
-def read_lines(path: Path, text: str, optional: Sequence[str], role: str = "text") -> Table:
+def read_lines(path: Path, optional: Sequence[str], role: str = "text") -> SampleTable:
     """A text on each line. The `optional` columns are empty."""
-    rows = ((number, {role: line}) for number, line in _lines(text))
-    return _announce(_gather(path, rows, (*optional, role)), ["text"], [])
+    rows = ((number, {role: line}) for number, line in _lines(path))
+    return _announce(_table(path, _blocks(rows, [role]), (*optional, role)), ["text"], [])
+
+
+def with_ids(table: SampleTable, data: Data, *columns: str) -> SampleTable:
+    """These columns hold ids. pandas and spreadsheets write the id 1 as 1.0 once a column has had a gap."""
+    for column in columns if data.ids == "numbers" else ():
+        cells = table.cells[column]
+        if pc.all(pc.ascii_is_alnum(cells)).as_py():
+            continue
+        if count := pc.sum(pc.match_substring_regex(cells, _WHOLE)).as_py():
+            log.info("%d %s ids are written like 1.0, and are read like 1 (data.ids).", count, column)
+            table = table.with_cells(**{column: pc.replace_substring_regex(cells, _WHOLE, r"\1")})
+    return table
+
+
+def _tables_among(names: Iterable[str]) -> list[str]:
+    names = [name for name in names if not is_note(name) and not os.path.basename(name).lower().startswith("labels")]
+    return ending_in(names, SUFFIXES) or ending_in(names, (".parquet",))
+
+
+def find_tables(
+    root: Path, data: Data, used: Callable[[Path], bool] = lambda path: False, called: str = ""
+) -> list[Path]:
+    """Those at the top of a folder, or else below it: the ones named for splits, or the only one and its shards.
+
+    `used` tells what is read in another way. A table that is `called` so is preferred to all others.
+    """
+    if not root.is_dir():
+        return [root]
+    entries = sorted(path for path in root.iterdir() if not is_hidden(path.name) and not is_note(path.name))
+    names = [] if data.files else _tables_among(path.name for path in entries if path.is_file() and not used(path))
+    names = names or _tables_among(
+        name for name in list_files(root, data) if not (used(root / name) and "/" not in name)
+    )
+    preferred = [name for name in names if Path(name).stem.lower() == called]
+    named = [name for name, split in zip(names, name_files(names, data)) if split != NO_SPLIT]
+    found = preferred or named or names
+    if not found or (not named and not data.files and len(set(map(family, found))) > 1):
+        raise MocoError(
+            f"{root} has {counted(len(found), 'table')} and none named train. Set data.root to the file to read, "
+            "or choose several in data.files."
+        )
+    leave_out([name for name in names if name not in found and "/" in name], f"in {root}")
+    read = {name.partition("/")[0] for name in found}
+    rest = [path for path in entries if path.name not in read and not used(path)]
+    leave_out([path.name for path in rest if not path.is_dir()], f"in {root}")
+    leave_out([path.name for path in rest if path.is_dir()], f"in {root}", "folder")
+    return [root / name for name in found]
+
+
+def read_tables(
+    data: Data, read: Callable[[Path], SampleTable], used: Callable[[Path], bool] = lambda path: False
+) -> SampleTable:
+    """All the rows of `data.root`."""
+    root = Path(data.root or "")
+    return SampleTable.joined([read(path) for path in find_tables(root, data, used)]).below(root)

@@ -1,80 +1,82 @@
 """Images with captions: the first view is the image, the second its text."""
 
-import os
 from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moco.config.schema import Config
-from moco.data.content import file_keys, glance_keys, numbered
-from moco.data.format_one import splits_by_content
-from moco.data.holdout import Samples, divide
-from moco.data.readers.decode import SUFFIXES
-from moco.data.readers.records import Table, distinct
-from moco.data.readers.splits import contents_of, joined, read_splits
-from moco.data.readers.tables import read_table
-from moco.data.source import Items, Retrieval, Seeds, Source, fingerprint
-from moco.data.sources.hold import hold_images
-from moco.data.sources.tokens import Tokens, text_spec
+from moco.config.schema import Config, Data
+from moco.data.content import cell_keys, numbered
+from moco.data.draws import hashed
+from moco.data.images.formats import SUFFIXES
+from moco.data.known import Known
+from moco.data.readers.images import with_paths
+from moco.data.readers.tables import read_table, read_tables
+from moco.data.source import Items, Retrieval, Seeds, Source
+from moco.data.sources.images import hold_images, require_files, skipping_bad_files, with_keys
+from moco.data.sources.text import contents_of, require_shareable
+from moco.data.sources.tokens import Texts, Tokenizer, Tokens
+from moco.data.spec import TextSpec
+from moco.data.split import split
+from moco.data.table import SampleTable, distinct, filled
+
+_COLUMNS = ("image", "caption")
 
 
-def _image_files(table: Table) -> tuple[np.ndarray, np.ndarray]:
-    """The paths that the rows name, each once, and which of them each row has."""
-    names = zip(table.files, table.texts("image"))
-    paths = [str(table.paths[file].parent / name.replace("\\", "/")) for file, name in names]
-    return np.unique(np.array(paths, dtype=object), return_inverse=True)
+def _keys(table: SampleTable) -> dict[str, np.ndarray]:
+    return {"image": table.cells["key"].to_numpy(), "caption": cell_keys(table.cells["caption"])}
+
+
+def _identify(table: SampleTable, data: Data, known: Known) -> SampleTable:
+    table = with_keys(table)
+    contents = contents_of(_keys(table), {name: filled(table.cells[name]) for name in _COLUMNS}, data)
+    table = replace(table, digests=table.cell_digests() + hashed(table.digests), contents=contents)
+    return skipping_bad_files(table, data, known) if data.bad_files == "skip" and known.rules.checks_files else table
 
 
 class Captions(Source):
-    def __init__(self, config: Config, device: torch.device, like: dict[str, Any] | None = None) -> None:
-        def tokens(texts: list[str]) -> Tokens:
-            return Tokens(texts, config.model.text_backbone, config.data.max_tokens, device)
-
-        root, required = Path(config.data.root or ""), ("image", "caption")
-        splits = read_splits(
-            root,
-            lambda path: read_table(path, config.columns, required, ("split", "label")),
-            config.data,
+    def __init__(self, config: Config, device: torch.device, known: Known) -> None:
+        data = config.data
+        require_shareable(data, _COLUMNS)
+        table = read_tables(
+            data,
+            lambda path: read_table(path, config.columns, _COLUMNS, ("split", "label")),
             used=lambda path: path.is_dir() or path.suffix.lower() in SUFFIXES,
         )
-        table, declared = joined(splits)
-        files, file_of = _image_files(table)
-        glances, by_content = glance_keys(files.tolist()), splits_by_content(like)
-        keys = {"image": file_keys(files.tolist(), glances)[file_of], "caption": table.keys("caption")}
-        contents = contents_of(table, keys, config.data, files[file_of].tolist())
-        samples = Samples(table.inventory(declared, glances[file_of]), contents, declared)
-        self.census = census = divide(samples, config.data, by_content)
-        self.content = numbered(*(column[census.train] for column in keys.values())) if by_content else None
-        train, held_out = table.take(census.train), table.take(census.scored)
-        used = np.concatenate([census.train, census.scored])
-        if (missing := next((row for row in used if not os.path.isfile(files[file_of[row]])), None)) is not None:
-            raise table.error(missing, f"the image {files[file_of[missing]]} does not exist.")
-        if by_content:  # copies of an image are one image, also among the candidates of a search
-            _, first, copy_of = np.unique(keys["image"][used], return_index=True, return_inverse=True)
-            file_of[used] = file_of[used][first][copy_of]
-        needed, rows = np.unique(file_of[used], return_inverse=True)
-        training = np.unique(rows[: len(train)]).tolist()
-        self._images, spec = hold_images(files[needed].tolist(), config, device, like, training=training)
-        self._rows, self._captions = rows[: len(train)], cache(partial(tokens, train.texts("caption")))
-        self.size, self.inputs = len(train), [spec, text_spec(config.data.max_tokens)]
-        self.fingerprint = fingerprint([(record["image"], record["caption"]) for record in train])
-        if not held_out:
+        self.splits = splits = split(
+            with_paths(table), partial(_identify, data=data, known=known), data, known, "pairs"
+        )
+        table, self.size, used = splits.table, len(splits.train), np.concatenate([splits.train, splits.scored])
+        require_files(table, np.setdiff1d(used, table.lost))
+        train, held_out = table.take(splits.train), table.take(splits.scored)
+        if known.rules.by_content:  # copies of an image are one image, also among the candidates of a search
+            self.content = numbered(*_keys(train).values())
+            _, first, copy_of = np.unique(table.cells["key"].to_numpy()[used], return_index=True, return_inverse=True)
+            used = used[first][copy_of]
+        _, first, rows = np.unique(np.asarray(table.paths)[used], return_index=True, return_inverse=True)
+        self._rows = rows[: self.size]  # of `_images`
+        self._images = hold_images(table.take(used[first]), np.unique(self._rows), config, device, known)
+        spec = known.resolve(TextSpec, data, side=1)
+        self.inputs, tokenizer = (
+            [self._images.augmenter.spec, spec],
+            Tokenizer(config.model.text_backbone, spec.max_tokens, device),
+        )
+        self._captions = Tokens(Texts.of(train.column("caption")), tokenizer)
+        if not len(held_out):
             return
         # An image may have several captions, and a caption several images.
-        images, first, image_of = np.unique(rows[len(train) :], return_index=True, return_inverse=True)
+        images, first, image_of = np.unique(rows[self.size :], return_index=True, return_inverse=True)
         texts, text_of = distinct(held_out.column("caption"))
         labels = prompts = None
         if held_out.has("label"):
-            classes, labels = distinct(held_out.take(first).column("label"))
-            prompts = tokens([config.data.prompt.replace("{}", name) for name in classes]).items(view=1)
+            classes, labels = distinct(held_out.column("label", first))
+            prompts = Tokens(Texts.of([data.prompt.replace("{}", name) for name in classes]), tokenizer).items(view=1)
         self.benchmark = Retrieval(
             Items(len(images), lambda index: self._images.plain(images[index]), labels=labels),
-            tokens(texts).items(view=1),
+            Tokens(Texts.of(texts), tokenizer).items(view=1),
             np.stack([image_of, text_of], 1),
             both_ways=True,
             class_names=prompts,
@@ -82,11 +84,11 @@ class Captions(Source):
 
     def expect(self, reads: int) -> None:
         self._images.expect(self._rows, reads)
-        self._captions()  # evaluation has no use for their tokens
+        self._captions.lengths()  # evaluation has no use for their tokens
 
     def request(self, ids: np.ndarray, seeds: Seeds) -> Callable[[], list[Tensor]]:
         images = self._images.request(self._rows[ids], {0: seeds[0]}) if 0 in seeds else list
-        return lambda: [*images(), *(self._captions()(ids) for view in seeds if view)]
+        return lambda: [*images(), *(self._captions(ids) for view in seeds if view)]
 
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
         return self.request(ids, seeds)()

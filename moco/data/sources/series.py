@@ -1,7 +1,9 @@
 """Recordings of one or many channels, such as EEG. Splits are by recording, and samples are windows."""
 
+import logging
 import re
-from contextlib import suppress
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +11,87 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Config, Data
-from moco.data.census import Contents
-from moco.data.content import keys_of, numbered, whole_keys
+from moco.data.content import keys_of, numbered
 from moco.data.draws import hashed, uniform
-from moco.data.format_one import splits_by_content
-from moco.data.holdout import Samples, divide
-from moco.data.readers.listing import Listing, list_folder
-from moco.data.readers.recordings import SUFFIXES
-from moco.data.source import Classification, Items, Seeds, Source, Spec, fingerprint
-from moco.data.sources.windows import Windows, read_alike
+from moco.data.known import Fields, Known
+from moco.data.notices import counted, some
+from moco.data.readers.channels import refuse_doubtful
+from moco.data.readers.files import ending_in, endings_of, list_files, loose_files
+from moco.data.readers.recordings import SUFFIXES, in_order, read_recording
+from moco.data.source import Items, Seeds, Source
+from moco.data.spec import SeriesSpec
+from moco.data.split import split
+from moco.data.table import TRAIN, Contents, SampleTable
 from moco.errors import MocoError
 from moco.system.device import upload
 
+log = logging.getLogger("moco")
+_BLOCK_ROWS = 4096
 
-def _refuse_splits_as_classes(classes: list[str]) -> None:
+
+def list_recordings(root: Path, data: Data) -> SampleTable:
+    names, endings = list_files(root, data), endings_of(SUFFIXES, data)
+    return loose_files(root, names, ending_in(names, endings), endings)
+
+
+def read_alike(
+    paths: Sequence[Path], data: Data, spec: SeriesSpec | None, quiet: bool = False
+) -> tuple[list[np.ndarray], SeriesSpec]:
+    """Each recording as (T, C), and what they have in common. `spec` imposes its channels and window."""
+    read = [read_recording(path, data, spec.names if spec else ()) for path in paths]
+    found = next((recording.names for recording in read if recording.names), [])
+    first = spec is None
+    spec = spec or SeriesSpec(channels=read[0].values.shape[1], names=found, window=data.window)
+    order = [] if data.channels else spec.names  # the setting has put them in order, under whatever names
+    recordings = [in_order(str(path), recording, order) for path, recording in zip(paths, read)]
+    for path, recording in zip(paths, recordings):
+        if recording.shape[1] != spec.channels or len(recording) < spec.window:
+            raise MocoError(
+                f"{path} has {len(recording)} rows of {recording.shape[1]} channels. "
+                f"It needs {spec.channels} channels, and at least data.window={spec.window} rows."
+            )
+    if first and not data.channels:
+        refuse_doubtful(str(paths[0]), recordings, spec.names)
+    if not quiet:
+        named = f" ({some(data.channels or found, 64)})" if data.channels or found else ""
+        log.info("Read %s of %s%s.", counted(len(paths), "recording"), counted(spec.channels, "channel"), named)
+        if unread := list(dict.fromkeys(name for recording in read for name in recording.unread)):
+            log.info("Columns left out: %s (see data.channels).", some(unread, 20))
+    if skipped := sum(recording.skipped for recording in read):
+        log.info("Skipped %s between readings.", counted(skipped, "empty row"))
+    return recordings, spec
+
+
+class Windows:
+    """Recordings end to end on the device, cut into windows. A shorter rest at a recording's end starts none."""
+
+    def __init__(self, recordings: Sequence[np.ndarray], spec: SeriesSpec, device: torch.device) -> None:
+        lengths, signal = np.array([len(recording) for recording in recordings]), np.concatenate(recordings)
+        window, signal = spec.window, np.ascontiguousarray(signal)
+        # In double precision, a block at a time. Broadcasting over a few channels would be several times slower.
+        means, stds = (np.tile(values, (_BLOCK_ROWS, 1)) for values in (spec.mean, spec.std))
+        for start in range(0, len(signal), _BLOCK_ROWS):
+            block = signal[start : start + _BLOCK_ROWS]
+            block[:] = (block - means[: len(block)]) / stds[: len(block)]
+        self.signal = torch.from_numpy(signal).to(device)
+        self.window, self.recording = window, np.repeat(np.arange(len(recordings)), lengths // window)
+        self.offset = np.concatenate([np.arange(length // window) * window for length in lengths])
+        self._first, self._last = (lengths.cumsum() - lengths)[self.recording], (lengths - window)[self.recording]
+
+    def announce(self) -> None:
+        rest = len(self.signal) - len(self.offset) * self.window
+        log.info("Cut %s. Rows past a last whole window: %s.", counted(len(self.offset), "window"), f"{rest:,}")
+
+    def read(self, rows: np.ndarray, shift: np.ndarray | int = 0) -> Tensor:
+        """(N, C, window). A shift stays inside the recording."""
+        starts = self._first[rows] + np.clip(self.offset[rows] + shift, 0, self._last[rows])
+        return self.signal.unfold(0, self.window, 1).mT[upload(starts, self.signal.device)].mT
+
+    def items(self, labels: np.ndarray | None = None) -> Items:
+        return Items(len(self.offset), self.read, labels=None if labels is None else labels[self.recording])
+
+
+def _refuse_splits_as_classes(classes: Sequence[str]) -> None:
     train, test = (
         [name for name in classes if re.search(rf"(?<![a-z])({words})", name.lower())]
         for words in ("train", "test|val|eval|dev|hold|held")
@@ -32,17 +101,6 @@ def _refuse_splits_as_classes(classes: list[str]) -> None:
             f"The folders {train[0]} and {test[0]} look like splits, not classes. If they are, set "
             f"data.train_names={train[0]} data.test_names={test[0]}. If not, rename one."
         )
-
-
-def _read(listing: Listing, data: Data, like: Spec | None) -> tuple[dict[int, np.ndarray], Spec]:
-    """Recordings by their row. The training folder decides the channels."""
-    train = np.flatnonzero(listing.declared == 0).tolist()
-    values, spec = read_alike([listing.paths[row] for row in train], data, like)
-    recordings, needed = dict(zip(train, values)), set(listing.needed.tolist())
-    for row in np.flatnonzero(listing.declared).tolist():
-        with suppress(*[MocoError] * (row not in needed)):  # what cannot be read will never be scored
-            (recordings[row],), _ = read_alike([listing.paths[row]], data, spec, quiet=True)
-    return recordings, spec
 
 
 def _cut(recording: np.ndarray, window: int) -> np.ndarray:
@@ -61,30 +119,48 @@ def _contents(recordings: dict[int, np.ndarray], window: int) -> Contents:
 
 
 class Series(Source):
-    def __init__(self, config: Config, device: torch.device, like: Spec | None = None) -> None:
-        data, by_content = config.data, splits_by_content(like)
-        listing = list_folder(data, SUFFIXES, bare_classes=True)
-        if not like and not listing.has_splits:
-            _refuse_splits_as_classes(listing.classes)
-        (recordings, spec), labels = _read(listing, data, like), listing.labels
-        inventory = listing.inventory(whole_keys(listing.paths))
-        samples = Samples(inventory, _contents(recordings, spec["window"]), listing.declared, labels)
-        draw_test = labels is not None and not listing.has_splits
-        self.census = census = divide(
-            samples, data, by_content, draw_test=draw_test, draw_validation=labels is not None
-        )
-        train = [recordings[row] for row in census.train]
+    def __init__(self, config: Config, device: torch.device, known: Known) -> None:
+        self._data, self._known, self.augment = config.data, known, config.augment
+        table = list_recordings(Path(config.data.root or ""), config.data)
+        self.splits = splits = split(table, self._identify, config.data, known, bare_classes=True)
+        if splits.drawn and not known.inputs:
+            _refuse_splits_as_classes(splits.table.classes)
+        labels, recordings = splits.table.labels, self._recordings
+        del self._recordings
+        for row in splits.scored:
+            if row in self._errors:
+                raise self._errors[row]
+        train = [recordings[row] for row in splits.train]
+
+        def measure(given: Fields) -> SeriesSpec:
+            signal = np.concatenate(train)
+            mean, std = signal.mean(0, dtype=np.float64).tolist(), signal.std(0, dtype=np.float64).tolist()
+            return replace(self._layout, **given, mean=mean, std=[value or 1.0 for value in std])
+
+        spec = known.resolve(SeriesSpec, config.data, measure=measure)
         self._windows = Windows(train, spec, device)
         self._windows.announce()
-        everything = self._windows.items(None if labels is None else labels[census.train])
-        self.size, self.inputs, self.labels = everything.count, [self._windows.spec], everything.labels
-        self.augment, self.classes = config.augment, listing.classes
-        self.fingerprint = fingerprint([Path(listing.paths[row]).name for row in census.train], self.size)
-        if by_content:
-            self.content = numbered(keys_of(window for values in train for window in _cut(values, spec["window"])))
-        if labels is not None and len(census.scored):
-            unseen = Windows([recordings[row] for row in census.scored], self._windows.spec, device)
-            self.benchmark = Classification(everything, unseen.items(labels[census.scored]), listing.classes)
+        trained = self._windows.items(None if labels is None else labels[splits.train])
+        self.size, self.inputs, scored = trained.count, [spec], trained.take(np.arange(0))
+        if known.rules.by_content:
+            self.content = numbered(keys_of(window for values in train for window in _cut(values, spec.window)))
+        if labels is not None and len(splits.scored):
+            scored = Windows([recordings[row] for row in splits.scored], spec, device).items(labels[splits.scored])
+        self.set_classes(splits, trained, scored)
+
+    def _identify(self, table: SampleTable) -> SampleTable:
+        """Training recordings decide the channels. A bad held-out one matters only if it is scored."""
+        paths, data = [Path(table.base, name) for name in np.asarray(table.paths)], self._data
+        train = np.flatnonzero(table.declared == TRAIN).tolist()
+        values, self._layout = read_alike([paths[row] for row in train], data, self._known.stored(SeriesSpec, data))
+        self._recordings, self._errors = dict(zip(train, values)), dict[int, MocoError]()
+        for row in np.flatnonzero(table.declared != TRAIN).tolist():
+            try:
+                (self._recordings[row],), _ = read_alike([paths[row]], data, self._layout, quiet=True)
+            except MocoError as error:
+                self._errors[row] = error
+        digests = keys_of(path.read_bytes() for path in paths)
+        return replace(table, digests=digests, contents=_contents(self._recordings, self._layout.window))
 
     def _view(self, ids: np.ndarray, seeds: np.ndarray) -> Tensor:
         from scipy.special import ndtri

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moco.config.schema import Augment
 from moco.data.draws import hashed, uniform
+from moco.data.spec import ImageSpec
 from moco.data.views import ops
 from moco.system.device import on_gpu_path
 
@@ -62,11 +63,11 @@ def draw_boxes(seeds: np.ndarray, height: Any, width: Any, augment: Augment, any
     return np.stack([top, left, tall, wide, draws[:, -1] < augment.flip], 1).astype(np.float32)
 
 
-def centre_window(height: int, width: int, spec: dict[str, Any]) -> tuple[list[int], list[int]]:
+def centre_window(height: int, width: int, spec: ImageSpec) -> tuple[list[int], list[int]]:
     """For evaluation: the shape to resize to, and the view's top left corner in it, rounded as in timm."""
-    short = math.floor(spec["size"] / spec["centre_crop"])
-    shape = [short if spec["squash"] else short * side // min(height, width) for side in (height, width)]
-    return shape, [round((side - spec["size"]) / 2) for side in shape]
+    short = math.floor(spec.size / spec.centre_crop)
+    shape = [short if spec.squash else short * side // min(height, width) for side in (height, width)]
+    return shape, [round((side - spec.size) / 2) for side in shape]
 
 
 def needing_rgb(augment: Augment) -> str:
@@ -136,10 +137,10 @@ def _jitter(draws: np.ndarray, augment: Augment, channels: int) -> Steps:
 class Augmenter:
     """Turns pixels of 0 to 255 into normalised, channels-last views: `draw` on the host, then `apply` on the device."""
 
-    def __init__(self, augment: Augment, spec: dict[str, Any], device: torch.device) -> None:
-        self.augment, self.size, self.channels, self.device = augment, spec["size"], spec["channels"], device
+    def __init__(self, augment: Augment, spec: ImageSpec, device: torch.device) -> None:
+        self.augment, self.size, self.channels, self.device = augment, spec.size, spec.channels, device
         self.spec = spec
-        mean, std = (torch.tensor(spec[name], device=device)[:, None, None] for name in ("mean", "std"))
+        mean, std = (torch.tensor(values, device=device)[:, None, None] for values in (spec.mean, spec.std))
         self._scale, self._offset = 1 / std, -mean / std
         one = [self._steps(hashed(0), view) for view in (0, 1)]
         self._operations = [[operation for operation, _ in steps] for steps in one]
@@ -151,7 +152,7 @@ class Augmenter:
     def draw(self, seeds: np.ndarray, view: int, shape: Sequence[int] | None = None) -> np.ndarray:
         """A row of parameters for each seed. With the images' (height, width), it ends in a crop's."""
         columns = [values for _, values in self._steps(seeds, view)]
-        anywhere = self.spec.get("crops") == "anywhere"
+        anywhere = self.spec.crops == "anywhere"
         boxes = draw_boxes(seeds, shape[0], shape[1], self.augment, anywhere) if shape else np.empty((len(seeds), 0))
         return np.column_stack([*columns, boxes]).astype(np.float32)
 
@@ -183,13 +184,13 @@ class Augmenter:
         return views
 
     def plain(self, images: Tensor, cropped: bool = False) -> Tensor:
-        """For evaluation. A format-1 run takes the whole image, whatever its `centre_crop`."""
-        views, size, mode = images / 255, self.size, self.spec.get("interpolation")
+        """For evaluation."""
+        views, size, mode = images / 255, self.size, self.spec.interpolation
         shape, (top, left) = [size, size], (0, 0)
-        if mode and not cropped:
+        if self.spec.rounded_centre and not cropped:
             shape, (top, left) = centre_window(images.shape[2], images.shape[3], self.spec)
         if list(views.shape[2:]) != shape:
-            views = torch.nn.functional.interpolate(views, shape, mode=mode or "bilinear", antialias=True)
+            views = torch.nn.functional.interpolate(views, shape, mode=mode, antialias=True)
             views = views.clamp_(0, 1) if mode == "bicubic" else views
         views = views[..., top : top + size, left : left + size]
         return self.normalise(views).contiguous(memory_format=torch.channels_last)

@@ -84,7 +84,7 @@ def apply(augmenter: Augmenter, crops: Tensor, table: Tensor, view: int) -> Tens
     steps = [(_FOR[operation], values.flatten(1).tolist()) for operation, values in augmenter.steps(table, view)]
     views, size = torch.empty(crops.shape), augmenter.size
     images, lines = crops.numpy(), views.numpy().reshape(len(crops), size, -1)
-    mean, std = (np.tile(np.float32(augmenter.spec[name]), size) for name in ("mean", "std"))
+    mean, std = (np.tile(np.array(values, np.float32), size) for values in (augmenter.spec.mean, augmenter.spec.std))
     scale, offset = 1 / (255 * std), -mean / std
 
     def finish(rows: np.ndarray) -> None:

@@ -48,7 +48,7 @@ def _within(pairs: np.ndarray, queries: np.ndarray, gallery: np.ndarray) -> np.n
 
 
 def _search(source: Source) -> _Search:
-    task, most = source.benchmark, _GALLERY[source.inputs[-1]["kind"]]
+    task, most = source.benchmark, _GALLERY[source.inputs[-1].kind]
     if isinstance(task, Retrieval):
         rows = subset(task.candidates.count, most)
         answered = np.unique(task.relevant[np.isin(task.relevant[:, 1], rows), 0])
@@ -56,6 +56,12 @@ def _search(source: Source) -> _Search:
         right, excluded = (_within(pairs, asked, rows) for pairs in (task.relevant, task.excluded))
         caption = "Held-out queries, and the nearest of {} candidates. ✓ marks a right answer."
         return _Search(task.queries.take(asked), task.candidates.take(rows), caption, right, excluded)
+    if isinstance(task, Classification) and task.unseen:
+        gallery = task.held_out.take(subset(task.held_out.count, most))
+        asked, labels = subset(gallery.count, _QUERIES), np.asarray(gallery.labels)
+        caption = "Held-out samples, and the nearest of {} held-out samples. ✓ marks the same class."
+        own = np.stack([np.arange(len(asked)), asked], 1)
+        return _Search(gallery.take(asked), gallery, caption, np.argwhere(np.equal.outer(labels[asked], labels)), own)
     if isinstance(task, Classification):
         queries, gallery = (
             one.take(subset(one.count, n)) for one, n in ((task.held_out, _QUERIES), (task.train, most))
@@ -80,7 +86,7 @@ def _features(encoder: Encoder, items: Items, layer: str) -> Tensor:
 
 
 def _label(items: Items, row: int, classes: Sequence[str]) -> str:
-    return classes[items.labels[row]] if classes and items.labels is not None else ""
+    return classes[items.labels[row]] if classes and items.labels is not None and items.labels[row] >= 0 else ""
 
 
 def neighbours_sheet(config: Config, source: Source, encoder: Encoder) -> Sheet:

@@ -12,7 +12,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from moco.config.schema import Config
-from moco.data.source import PADDING, Spec
+from moco.data.source import PADDING
+from moco.data.spec import IdSpec, ImageSpec, InputSpec
 from moco.runs.sheets.sheet import THUMBNAIL, Tile
 from moco.runs.start import backbone_name
 from moco.system.pretrained import from_pretrained
@@ -34,13 +35,13 @@ def _encoded(picture: Image.Image, kind: str) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def denormalised(values: np.ndarray, spec: Spec) -> np.ndarray:
+def denormalised(values: np.ndarray, spec: ImageSpec) -> np.ndarray:
     """(C, H, W), from 0 for black to 1 for white."""
-    mean, std = (np.reshape(spec.get(name, plain), (-1, 1, 1)) for name, plain in (("mean", 0), ("std", 1)))
+    mean, std = (np.reshape(each, (-1, 1, 1)) for each in (spec.mean, spec.std))
     return values * std + mean
 
 
-def _picture(values: np.ndarray, spec: Spec) -> str:
+def _picture(values: np.ndarray, spec: ImageSpec) -> str:
     """Of many bands, the first three; of two, the first."""
     bands = (255 * denormalised(values, spec)).round().clip(0, 255).astype(np.uint8)
     picture = Image.fromarray(bands[:3].transpose(1, 2, 0) if len(bands) > 2 else bands[0])
@@ -63,13 +64,13 @@ def _traces(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> str:
 @dataclass
 class Tiler:
     config: Config
-    inputs: list[Spec]
+    inputs: Sequence[InputSpec]
 
     @cached_property
     def _tokenizer(self) -> Any:
         return from_pretrained("AutoTokenizer", backbone_name(self.config, self.inputs, len(self.inputs) - 1))
 
-    def spec(self, view: int) -> Spec:
+    def spec(self, view: int) -> InputSpec:
         return self.inputs[-1 if view else 0]
 
     def _text(self, tokens: np.ndarray) -> str:
@@ -86,13 +87,13 @@ class Tiler:
         tiles = []
         for values, (_, view, note) in zip(arrays, shown):
             spec = self.spec(view)
-            if spec["kind"] == "image":
+            if isinstance(spec, ImageSpec):
                 tiles.append(Tile(picture=_picture(values, spec), note=note))
-            elif spec["kind"] == "series":
+            elif spec.kind == "series":
                 together = np.hstack([other for other, one in zip(arrays, shown) if self.spec(one.view) is spec])
                 tiles.append(Tile(picture=_traces(values, together.min(1), together.max(1)), note=note))
-            elif spec["kind"] == "text":
-                tiles.append(Tile(text=self._text(values), note=note))
+            elif isinstance(spec, IdSpec):
+                tiles.append(Tile(text=f"{'item' if view else 'user'} {spec.names[values]}", note=note))
             else:
-                tiles.append(Tile(text=f"{'item' if view else 'user'} {spec['names'][values]}", note=note))
+                tiles.append(Tile(text=self._text(values), note=note))
         return tiles

@@ -24,15 +24,15 @@ def views_sheet(config: Config, learner: Learner) -> Sheet:
     further = "negative" if source.view_count > 2 else "small crop"
     columns = [(f"view {view + 1}" if view < 2 else further, view, batch) for view, batch in views.items()]
     caption = "The head of the first batch, as training makes it."
-    if source.inputs[0]["kind"] in ("image", "series"):
+    if source.inputs[0].kind in ("image", "series"):
         columns.insert(0, ("as evaluated", 0, source.samples().read(ids)))
     if source.needs_dropout:
         caption += " The views are one text, and differ by dropout inside the model."
-    rows, tiler, census = [], Tiler(config, source.inputs), source.census
-    named = census if census and source.inputs[0]["kind"] == "image" and len(census.train) == source.size else None
+    rows, tiler, splits = [], Tiler(config, source.inputs), source.splits
+    named = splits if splits and source.inputs[0].kind == "image" and len(splits.train) == source.size else None
     for place, sample in enumerate(ids):
         label = source.classes[source.labels[sample]] if source.classes and source.labels is not None else ""
-        name = named.inventory.name(named.train[sample]) if named else ""
+        name = named.table.name(named.train[sample]) if named else ""
         note = name if f"{label}/" in name else ", ".join(filter(None, [label, name]))
         first, *others = (Shown(batch[place], view) for _, view, batch in columns)
         rows.append(tiler.row([first._replace(note=note), *others]))

@@ -8,7 +8,6 @@ from pydantic import ValidationError
 from moco.errors import MocoError, first_line
 from moco.runs.sheets.sheet import Sheet
 from moco.studies.report.results import Result
-from moco.studies.same_data import FINGERPRINT
 from moco.system.formats import read_json, write_json
 
 log = logging.getLogger("moco")
@@ -17,14 +16,14 @@ KEPT = "neighbours.json"
 
 def _find(result: Result) -> Sheet:
     log.info("Finding the nearest neighbours of some samples. --no-neighbours skips that.")
-    from moco.data.ledger import data_fingerprint
     from moco.runs.opening import build_source
+    from moco.runs.record import changes
     from moco.runs.sheets.neighbours import neighbours_sheet
     from moco.runs.trained import load_trained
 
     trained = load_trained(result.folder.path, {}, {"eval.metrics": []})
-    source = build_source(trained.config, trained.device, trained.inputs[0], views=False)
-    if result.summary.get(FINGERPRINT) not in (None, data_fingerprint(source)):
+    source = build_source(trained.config, trained.device, trained.known, views=False)
+    if changes(trained.known, source):
         raise MocoError("The data has changed since training.")
     return neighbours_sheet(trained.config, source, trained.encoder)
 

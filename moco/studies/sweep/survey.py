@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from moco.config.parse import amend
 from moco.config.schema import Config
@@ -13,30 +13,26 @@ from moco.studies.naming import SPLIT
 from moco.studies.same_data import FINGERPRINT, NAMED, data_name, data_settings
 
 if TYPE_CHECKING:
-    from moco.data.census import Inventory
+    from moco.data.known import Known
+    from moco.data.source import Source
 
 log = logging.getLogger("moco")
 
 
 class Found(NamedTuple):
     split: str | None  # what would be scored
-    fingerprint: str | None  # as in a summary
-    training: str  # the fingerprint of the training samples, as in a checkpoint
-    inventory: "Inventory | None"
+    fingerprint: str  # as in a summary
 
 
-def _open(config: Config, like: dict[str, Any] | None) -> Found | None:
+def _open(config: Config, known: "Known | None" = None) -> "Source | None":
     import torch
 
-    from moco.data.ledger import describe
     from moco.runs.opening import build_source
 
     try:
-        source = build_source(config, torch.device("cpu"), like)
+        return build_source(config, torch.device("cpu"), known)
     except (MocoError, OSError):
         return None  # a trial meets the same error, and records it
-    about, inventory = describe(source, config), source.census.inventory if source.census else None
-    return Found(about["split"], about[FINGERPRINT], source.fingerprint, inventory)
 
 
 class Survey:
@@ -44,12 +40,19 @@ class Survey:
 
     def __init__(self) -> None:
         self._found: dict[str, Found | None] = {}
+        self._changes: dict[tuple[str, str | None], str | None] = {}
         self._unvalidated: set[str] = set()
 
-    def find(self, config: Config, like: dict[str, Any] | None = None) -> Found | None:
-        """None if the data cannot be opened. `like` has it read as a stored run read it."""
-        if (key := f"{data_settings(config)} {like}") not in self._found:
-            self._found[key] = _open(config, like)
+    def find(self, config: Config) -> Found | None:
+        """None if the data cannot be opened."""
+        from moco.runs import record
+
+        key = data_settings(config)
+        if key not in self._found:
+            source = _open(config)
+            self._found[key] = (
+                Found(record.scored_split(source, config), record.data_fingerprint(source)) if source else None
+            )
         return self._found[key]
 
     def on_split(self, config: Config, split: str) -> Found | None:
@@ -67,23 +70,20 @@ class Survey:
 
     def change(self, config: Config, folder: RunFolder) -> str | None:
         """How the data differs from what this finished trial read, if it does."""
-        from moco.data import ledger
-        from moco.data.format_one import splits_by_content
-        from moco.runs import checkpoint
+        from moco.runs import record
 
         then = folder.summary().get(FINGERPRINT)
-        if not folder.finished or not (now := self.find(config)) or then == now.fingerprint:
+        if not folder.finished or ((now := self.find(config)) and then == now.fingerprint):
             return None
-        if folder.checkpoint.exists():
-            saved = checkpoint.load(folder.checkpoint)
-            if not splits_by_content(like := saved["inputs"][0]):  # begun in format 1, which read data its own way
-                now = self.find(config, like)
-                if not now or (now.training == saved["fingerprint"] and then in (None, now.fingerprint)):
-                    return None
-        elif then is None:
-            return None
-        record = ledger.read_ledger(folder.path)
-        return (record and now.inventory and ledger.changes(record.inventory, now.inventory)) or "other samples"
+        known = record.known_of(folder)  # a trial of an earlier format reads its data its own way
+        key = data_settings(config), known.fingerprint or known.training or then
+        if key not in self._changes:
+            source = _open(config, known)
+            changed = record.changes(known, source) if source else ""
+            if not known.fingerprint and not known.training and now and then and len(then) == len(now.fingerprint):
+                changed = "it has other samples"  # only its summary is left to tell
+            self._changes[key] = changed or None
+        return self._changes[key]
 
     def require_unchanged(self, trials: Iterable[tuple[Config, RunFolder]]) -> None:
         stale = [(config, folder, change) for config, folder in trials if (change := self.change(config, folder))]

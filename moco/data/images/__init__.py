@@ -1,0 +1,1 @@
+"""From the bytes of an image to the pixels that views are cut from."""
