@@ -18,7 +18,10 @@ from tools.benchmarks.cases import CASES
 from tools.benchmarks.commands.table import commands
 from tools.benchmarks.race import Pace
 
-DEFAULT_CASES = {"cpu": [name for name in CASES if name not in ("gpu", "imagenet", "opening")], "cuda": ["gpu", "loss"]}
+DEFAULT_CASES = {
+    "cpu": [name for name in CASES if name not in ("gpu", "imagenet", "opening", "tables")],
+    "cuda": ["gpu", "loss"],
+}
 CASES |= {"commands": commands, "accuracy": accuracy}  # only by name: they take minutes
 
 

@@ -9,6 +9,7 @@ from moco.config.identity import settings_from_format_1, settings_from_format_2
 from moco.config.parse import flatten
 from moco.data.known import Rules
 from moco.memory.bucket import tags_from
+from moco.system.formats import FORMAT
 
 RULES_OF_FORMAT_2 = Rules(
     weighs_names=False,
@@ -85,4 +86,4 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
 
 def upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
     checkpoint = with_explicit_data(checkpoint)
-    return _from_format_1(checkpoint) if checkpoint["format"] == 1 else checkpoint
+    return (_from_format_1(checkpoint) if checkpoint["format"] == 1 else checkpoint) | {"format": FORMAT}

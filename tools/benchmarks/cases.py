@@ -18,7 +18,7 @@ from moco.runs.opening import build_source
 from moco.system.device import peak_memory_mb
 from tools.benchmarks import baselines, ours
 from tools.benchmarks.race import Pace, race
-from tools.benchmarks.stream import Lines, made_up, opening, stream
+from tools.benchmarks.stream import Lines, made_up, opening, stream, tables
 
 QUEUES = (4096, 65536, 262144, 1048576)
 _CIFAR_STEPS = 50_000 // 512
@@ -188,5 +188,5 @@ def evaluation(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
 
 CASES = {
     case.__name__: case
-    for case in (counts, step, refresh, resnet, loss, stream, opening, startup, evaluation, gpu, imagenet)
+    for case in (counts, step, refresh, resnet, loss, stream, opening, tables, startup, evaluation, gpu, imagenet)
 }

@@ -1,12 +1,13 @@
-"""Views of streamed photographs from each place that they may be kept in, and opening many samples again."""
+"""Views of streamed photographs from each place that they may be kept in, and opening large data."""
 
 import io
+import json
 import logging
 import os
 import shutil
 import tarfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -19,10 +20,12 @@ import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
-from moco.data.draws import subset
+from moco.data.draws import hashed, subset
+from moco.data.sources.tokens import load_tokenizer
 from moco.errors import MocoError
 from moco.runs.opening import build_source
 from tools.benchmarks import baselines, ours
+from tools.benchmarks.commands import text
 from tools.benchmarks.race import Pace, race
 
 Lines = Iterator[tuple[str, str]]
@@ -98,13 +101,17 @@ def _memory_mb(name: str) -> float:
     return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) / 1000
 
 
-def _opening(root: Path) -> tuple[float, float]:
-    """CPU seconds, and the MB that it adds at the peak."""
+def _opening(root: Path, words: Sequence[str] = ("recipe=folder", "data.stream=true")) -> tuple[float, float]:
+    """CPU seconds until a batch is made, and the MB that this adds at the peak."""
     logging.disable()
-    config = ours.settings(["recipe=folder", f"data.root={root}", "data.stream=true"], _CPU)
+    config, ids = ours.settings([*words, f"data.root={root}"], _CPU), np.arange(_BATCH)
     config.data_part.load()
+    if config.data_part.traits.input == "text":
+        load_tokenizer(config.model.backbone)  # which imports transformers
     memory, began = _memory_mb("VmRSS"), time.process_time()
-    build_source(config, _CPU)
+    source = build_source(config, _CPU)
+    source.expect(source.size)
+    source.views(ids, dict.fromkeys(range(source.view_count), hashed(ids)))
     return time.process_time() - began, _memory_mb("VmHWM") - memory
 
 
@@ -114,12 +121,46 @@ def opening(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
     (scratch / "shards").mkdir()
     for start in range(0, _MANY, 10_000):
         _shard(scratch / f"shards/{start}.tar", contents[start : start + 10_000], "pgm")
+        (folder := scratch / f"files/train/{start}").mkdir(parents=True)
+        for number in range(start, start + 10_000):
+            (folder / f"{number}.pgm").write_bytes(contents[number])
     pq.write_table(pa.table({"image": contents}), scratch / "many.parquet")
     np.save(scratch / "many.npy", pixels)
     with (
         patch.dict(os.environ, XDG_CACHE_HOME=str(scratch)),
         ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
     ):
-        for name, root in {"100 shards": "shards", "Parquet": "many.parquet", "an array": "many.npy"}.items():
+        places = {"loose files": "files", "100 shards": "shards", "Parquet": "many.parquet", "an array": "many.npy"}
+        for name, root in places.items():
             (first, _), (again, memory) = pool.map(_opening, [scratch / root] * 2)
             yield f"Opening {_MANY:,} tiny images in {name}", f"{first:.1f} s, then {again:.1f} s and {memory:.0f} MB"
+
+
+def _write_pairs(path: Path, words: int) -> int:
+    """A gigabyte of distinct questions, with passages of so many words. Returns the number of rows."""
+    random, rows = np.random.default_rng(0), 0
+    stock = " ".join(text.sentences(5000, random)).split()
+    with path.open("w") as file:
+        file.write("text,second\n" if path.suffix == ".csv" else "")
+        while file.tell() < 1e9:
+            for start in random.integers(len(stock) - words - 8, size=10_000).tolist():
+                question, passage = (
+                    f"{rows} {' '.join(stock[start : start + 8])}",
+                    " ".join(stock[start : start + words]),
+                )
+                pair = {"text": question, "second": f"{passage}, {rows}"}
+                file.write('{text},"{second}"\n'.format(**pair) if path.suffix == ".csv" else json.dumps(pair) + "\n")
+                rows += 1
+    return rows
+
+
+def tables(pace: Pace, scratch: Path, extra: list[str]) -> Lines:
+    text.make_model(scratch / "model")
+    words = ["recipe=retrieval", f"model.backbone={scratch / 'model'}"]
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name, length in (("long.csv", 80), ("long.jsonl", 80), ("short.csv", 16)):
+            rows = _write_pairs(path := scratch / name, length)
+            seconds, memory = pool.submit(_opening, path, words).result()
+            work = f"Opening 1 GB of {path.suffix[1:].upper()} with {rows:,} pairs"
+            yield work, f"{seconds:.0f} s and {memory:,.0f} MB, {1e6 * memory / path.stat().st_size:.2f}× the file"
+            path.unlink()

@@ -80,8 +80,8 @@ class Survey:
         if key not in self._changes:
             source = _open(config, known)
             changed = record.changes(known, source) if source else ""
-            if not known.fingerprint and not known.training and now and then and len(then) == len(now.fingerprint):
-                changed = "it has other samples"  # only its summary is left to tell
+            if not changed and now and then and len(then) == len(now.fingerprint):  # so they are of one format
+                changed = "it has other samples"
             self._changes[key] = changed or None
         return self._changes[key]
 
