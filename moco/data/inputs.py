@@ -1,6 +1,7 @@
 """A step's inputs at fixed addresses on the device, all its arrays in one upload."""
 
 from collections.abc import Hashable, Iterator
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,27 @@ _ALIGNMENT = 64  # bytes
 
 
 def describe(tree: Any, leaves: list[Any]) -> Hashable:
-    """All that a graph takes as given: the shapes in nested dicts, and their other values.
+    """All that a graph takes as given: the shapes in nested dicts and dataclasses, and their other values.
 
     The arrays and tensors are appended to `leaves`.
     """
+    if tree is None:
+        return None
     if isinstance(tree, dict):
         return tuple((name, describe(value, leaves)) for name, value in tree.items())
     if isinstance(tree, np.ndarray | Tensor):
         leaves.append(tree)
         return tree.shape, tree.dtype
+    if is_dataclass(tree):
+        return describe(vars(tree), leaves)
     return tree
 
 
 def _rebuilt(tree: Any, leaves: Iterator[Tensor]) -> Any:
     if isinstance(tree, dict):
         return {name: _rebuilt(value, leaves) for name, value in tree.items()}
+    if is_dataclass(tree):
+        return replace(tree, **_rebuilt(vars(tree), leaves))  # type: ignore[type-var]
     return next(leaves) if isinstance(tree, np.ndarray | Tensor) else tree
 
 

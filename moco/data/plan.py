@@ -63,8 +63,8 @@ class Planner:
         return permutation(self.size, self.seed, Stream.SHUFFLE, step, view)
 
     def side(self, step: int) -> int | None:
-        third = 3 * step // self.order.steps
-        if self.grow_from == 1 or third not in (0, 1) or not isinstance(spec := self.source.inputs[0], ImageSpec):
+        third, spec = 3 * step // self.order.steps, self.source.inputs[0]
+        if self.grow_from == 1 or third not in (0, 1) or not isinstance(spec, ImageSpec):
             return None
         return round(spec.size * (self.grow_from + (1 - self.grow_from) * third / 2))
 

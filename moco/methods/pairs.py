@@ -90,20 +90,20 @@ class TwoSided(Method):
 
 
 class Pairs(TwoSided):
-    """A third view is the sample's own hard negative. With `given_only`, those are the only negatives."""
+    """With `has_negatives`, view 2 is the sample's own hard negative. With `given_only`, those are the only ones."""
 
     def __init__(
         self,
         encoder: Encoder,
         contrast: Contrast,
         temperature: float,
-        view_count: int,
+        has_negatives: bool,
         given_only: bool,
         sides: Sides,
         symmetric: bool,
     ) -> None:
-        super().__init__(encoder, contrast, sides, symmetric, view_count)
-        if given_only and view_count < 3:
+        super().__init__(encoder, contrast, sides, symmetric, view_count=3 if has_negatives else 2)
+        if given_only and not has_negatives:
             raise MocoError("negatives.strategy=given needs data with negatives of its own (see columns.negative).")
         self.temperature, self.given_only = temperature, given_only
 

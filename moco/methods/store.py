@@ -120,7 +120,7 @@ class QueueStore(Store):
         self.decay, self.schedule, self.groups = decay, schedule, groups
         # One more row, so that the id −1 of an empty slot maps to −1.
         self.content = None if content is None else torch.cat([content, torch.full_like(content[:1], -1)])
-        self.measuring = Stopwatch(bucket.device)
+        self.measuring, self._ever_enqueued = Stopwatch(bucket.device), False
 
     def update(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> None:
         keys = None if keys is None else batch.all_rows(keys)
@@ -155,7 +155,7 @@ class QueueStore(Store):
         return replace(candidates, weights=(self.decay ** candidates.ages.double()).float())
 
     def enqueue(self, batch: Batch, keys: Tensor | Mapping[int, Tensor]) -> None:
-        planned = batch.store_plans[self]
+        planned, self._ever_enqueued = batch.store_plans[self], True
         if isinstance(keys, Tensor) and len(self.views) > 1:
             raise MocoError("With method.symmetric=true, `store.enqueue` takes both views' keys: {0: …, 1: …}.")
         each = [batch.all_rows(keys if isinstance(keys, Tensor) else keys[view]) for view in self.views]
@@ -233,6 +233,8 @@ class QueueStore(Store):
         return planned
 
     def note(self, plan: Plan) -> Metrics:
+        if not self._ever_enqueued:
+            raise MocoError("A method that takes `store` must call `store.enqueue(batch, keys)` in `after_step`.")
         bucket = self.bucket
         metrics: Metrics = {}
         if plan.logged:  # of what the loss saw, so before the new keys are noted

@@ -97,7 +97,7 @@ def train(
     """Train, or continue, as `moco train` does. Ctrl-C saves, and then raises `KeyboardInterrupt`.
 
     `dataset` and `held_out` are map-style data sets of images or of (image, label); the second is the validation split.
-    `backbone` is copied, and stays as it is. `views` is a torchvision transform, or a pair of them.
+    `backbone` is copied, and stays as it is. `views` is a torchvision transform, or one for each view.
     """
     loader.load(plugins)
     if dataset is None and held_out is not None:

@@ -17,7 +17,7 @@ from moco.data.spec import ImageSpec, InputSpec
 from moco.data.tasks import plan_tasks
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job
-from moco.errors import MocoError
+from moco.errors import MocoError, first_line
 from moco.evaluation.continual import ContinualEvaluator
 from moco.evaluation.evaluator import Evaluator
 from moco.methods.in_batch import TwoViews
@@ -28,7 +28,7 @@ from moco.models.batchnorm import GroupedBatchNorm
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
 from moco.models.fused import already_fused
 from moco.runs.opening import training_source
-from moco.runs.parts import Parts
+from moco.runs.parts import Parts, view_shapes
 from moco.runs.start import start_backbone
 from moco.system.device import DTYPES, choose_precision, on_gpu_path
 from moco.system.seeding import seeded
@@ -55,9 +55,9 @@ def _tower(config: Config, inputs: Sequence[InputSpec], side: int, initialise: b
             raise MocoError(f"model.freeze_patches needs a ViT, which {model.backbone} is not.")
         backbone.get_submodule("patch_embed").requires_grad_(False)
     width = feature_width(backbone, spec)
-    if (share := config.augment.grow_from) < 1 and isinstance(spec, ImageSpec):
+    if config.augment.grow_from < 1 and isinstance(spec, ImageSpec):
         try:
-            feature_width(backbone, replace(spec, size=round(share * spec.size)))
+            feature_width(backbone, replace(spec, size=round(config.augment.grow_from * spec.size)))
         except MocoError as error:
             raise MocoError(f"{model.backbone} reads inputs of one size only. Set augment.grow_from=1.") from error
     head: nn.Module = nn.Identity()
@@ -88,8 +88,42 @@ def build_method(config: Config, encoder: Encoder, planner: Planner) -> Method:
     part = config.method_part
     if part.traits.forms and (config.uses_bank or config.two_views):
         part = replace(part, target=MemoryBank if config.uses_bank else TwoViews)
+    parts = Parts(config, encoder, planner)
     with seeded(config.seed):
-        return part.load()(**config.arguments(part, Parts(config, encoder, planner)))
+        method = part.load()(**config.arguments(part, parts))
+    _check_views(config, method, parts.view_count, view_shapes(planner.source), planner.device)
+    return method
+
+
+def _check_views(
+    config: Config, method: Method, count: int, shapes: list[tuple[int, ...]], device: torch.device
+) -> None:
+    """The method must take the views that are made, and the encoder must read each of their `shapes`."""
+    taken = {*method.views, *method.key_views}
+    if not taken <= set(range(count)):
+        raise MocoError(
+            f"{config.method_part} takes views {sorted(taken)}, and only {count} are made, from 0. "
+            "For more, set augment.views to a part that makes them."
+        )
+    has_queue = config.method_part.traits.stores and config.stores_features and not config.uses_bank
+    if has_queue and 1 not in method.key_views:
+        raise MocoError(f"{config.method_part} takes `store`, which holds view 1's keys. Put 1 in its `key_views`.")
+    unused = [view for view in range(2, len(shapes)) if view not in taken]
+    if unused:
+        raise MocoError(
+            f"{config.views_part} makes {count} views, and {config.method_part} would ignore view {unused[0]}. "
+            "Use a method whose `views` has them all."
+        )
+    for shape in sorted(set(shapes[1:]) - set(shapes[:1])):
+        try:
+            method.encoder.eval().embed(torch.zeros(2, shapes[0][0], *shape[1:], device=device), layer="head")
+        except Exception as error:  # a foreign model can fail in any way
+            raise MocoError(
+                f"{config.views_part} makes views of {shape[1]} × {shape[2]}, which {config.model.backbone} cannot "
+                f"read ({first_line(error)}). Use a backbone that takes any size, such as a ResNet, or register a "
+                "ViT with timm's dynamic_img_size=True."
+            ) from error
+        method.encoder.train()
 
 
 def _compiles(config: Config, planner: Planner, done: int) -> bool:

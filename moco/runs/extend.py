@@ -15,8 +15,9 @@ from moco.system.files import atomic
 
 # What nothing in a checkpoint depends on.
 _FREE = (
-    "train.extend", "train.epochs", "train.steps", "train.keep", "train.lr", "train.backbone_lr", "train.head_steps",
-    "train.clip", "train.schedule", "train.warmup_epochs", "train.warmup_from", "train.cosine_to", "eval.during",
+    "train.extend", "train.epochs", "train.steps", "train.keep", "train.lr", "train.muon_lr", "train.backbone_lr",
+    "train.head_steps", "train.clip", "train.schedule", "train.warmup_epochs", "train.warmup_from", "train.cosine_to",
+    "eval.during",
 )  # fmt: skip
 
 

@@ -63,6 +63,8 @@ def _check_source(source: Source, name: str) -> None:
     for view, (batch, last) in enumerate(zip(together, alone)):
         spec = source.inputs[-1 if view else 0]
         wanted = (len(ids), *spec.shape)
+        if view > 1 and spec.kind in ("image", "series"):  # a further view may be a smaller crop
+            wanted = (*wanted[:2], *np.shape(batch)[2:])
         if not isinstance(batch, torch.Tensor) or (spec.kind != "text" and batch.shape != wanted):
             raise MocoError(f"{name} gave a view of shape {tuple(np.shape(batch))}; its `inputs` say {wanted}.")
         if not torch.allclose(batch[-1:], last, atol=1e-5):

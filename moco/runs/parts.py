@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from moco.config.schema import Config
+from moco.data.images.held import Transformed
 from moco.data.plan import Planner
+from moco.data.source import Source
 from moco.errors import MocoError
 from moco.losses.adapters import PerQueryLoss
 from moco.losses.candidates import Answers, Selection
@@ -30,12 +32,19 @@ from moco.system.device import upload
 log = logging.getLogger("moco")
 
 
+def view_shapes(source: Source) -> list[tuple[int, ...]]:
+    """Of each view that a user's transforms make. Empty for any other views."""
+    images = getattr(source, "images", None)
+    return images.transform.shapes if isinstance(images, Transformed) else []
+
+
 class Parts:
     def __init__(self, config: Config, encoder: Encoder, planner: Planner) -> None:
         self._config, self._planner, method = config, planner, config.method
         self.encoder, self.device, self.steps = encoder, planner.device, planner.order.steps
         self.temperature, self.momentum, self.symmetric = method.temperature, method.momentum, method.symmetric
-        self.view_count, self.given_only = planner.source.view_count, config.negatives.strategy == "given"
+        self.view_count = len(view_shapes(planner.source)) or planner.source.view_count
+        self.has_negatives, self.given_only = planner.source.view_count > 2, config.negatives.strategy == "given"
         self.margin, self.slope, self.closeness = method.margin, method.slope, method.closeness
         self.softness, self.key_temperature = method.softness, method.key_temperature
         self.budget, self.ridge = config.refresh_budget, config.refresh.ridge
@@ -144,6 +153,8 @@ class Parts:
         if self._bank:
             return self._store((0,), self.encoder, shuffled=False)
         views = (0, 1) if self.symmetric and self.swapped is None else (1,)
+        if len(views) == 2 and len(set(view_shapes(self._planner.source)[:2])) > 1:
+            raise MocoError("method.symmetric stores the first two views in one queue, so they must have one size.")
         return self._store(views, self.key_encoder.encoder, shuffled=True)
 
     @cached_property

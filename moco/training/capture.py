@@ -11,7 +11,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
 from typing import Any, Protocol
@@ -29,19 +29,6 @@ _REHEARSED, _COMPARED = 2, 4  # turns
 _KINDS = 16  # kept at once
 _AHEAD = 16  # replays that may be waiting, each of which holds pinned memory
 _TOLERANCE = 0.05  # of what the step changes: a GPU adds gradients in no fixed order
-
-
-def _as_dicts(tree: Any) -> Any:
-    if is_dataclass(tree):
-        return {"": type(tree)} | _as_dicts(vars(tree))
-    return {name: _as_dicts(value) for name, value in tree.items()} if isinstance(tree, dict) else tree
-
-
-def _as_records(tree: Any) -> Any:
-    if not isinstance(tree, dict):
-        return tree
-    values = {name: _as_records(value) for name, value in tree.items()}
-    return values.pop("")(**values) if "" in values else values
 
 
 @contextmanager
@@ -146,7 +133,6 @@ class Capture:
     def load(self, tree: Any) -> _Kind:
         """Put a step's inputs on the device, over those of the last step of its kind."""
         leaves: list[Any] = []
-        tree = _as_dicts(tree)
         name = describe(tree, leaves)
         kind = self._kinds[name] = self._kinds.pop(name) if name in self._kinds else _Kind(Inputs(tree, self.device))
         if len(self._kinds) > _KINDS:
@@ -160,7 +146,7 @@ class Capture:
     def __call__(self, function: Callable[[Any], Any], tree: Any, eager: bool = False) -> Any:
         """`function` of the tree's tensors. Its result holds until the next call."""
         kind, graphs = self.load(tree), self.graphs
-        step = partial(function, _as_records(kind.inputs.tensors))
+        step = partial(function, kind.inputs.tensors)
         if graphs is None:
             return step()
         if not eager:
@@ -181,7 +167,7 @@ class Capture:
 
     def once(self, function: Callable[[Any], Any], tree: Any) -> Any:
         """Eagerly, on inputs that are not kept."""
-        step = partial(function, _as_records(uploaded(_as_dicts(tree), self.device)))
+        step = partial(function, uploaded(tree, self.device))
         return step() if self.graphs is None else self.graphs.run(step)
 
     def _record(self, graphs: CudaGraphs, kind: _Kind, step: Callable[[], Any]) -> None:

@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import moco
-from moco.distributed.job import Job
 from moco.errors import MocoError
-from moco.runs.build import build_trainer
-from tests.helpers import CPU, assert_identical, config, take_steps, trainer, untimed
+from moco.runs.folder import RunFolder
+from tests.helpers import assert_identical, run, take_steps, trainer, untimed
 
 
 def register(make_layer):
@@ -31,12 +30,12 @@ def test_frozen_batchnorm_weights_and_a_momentum_of_zero_are_kept(groups):
 
 
 def test_a_run_that_has_trained_frozen_batchnorm_weights_resumes_as_it_began():
-    whole = trainer(register(lambda: nn.BatchNorm2d(4)))
-    take_steps(whole, 2)
-    source = whole.learner.planner.source
-    saved = whole.state_dict() | {"inputs": source.inputs, "fingerprint": source.fingerprint}
-    resumed = build_trainer(config(register(lambda: nn.BatchNorm2d(4).requires_grad_(False))), CPU, Job(), saved)
-    assert untimed(take_steps(resumed, 2, start=2)) == untimed(take_steps(whole, 2, start=2))
+    case = register(lambda: nn.BatchNorm2d(4))
+    run(case, "train.schedule=constant out=whole")
+    run(case, "train.schedule=constant train.steps=3 out=first")
+    register(lambda: nn.BatchNorm2d(4).requires_grad_(False))
+    run(case, "train.schedule=constant train.extend=first out=resumed")
+    assert untimed(RunFolder("resumed").rows()) == untimed(RunFolder("whole").rows())
 
 
 class Functional(nn.Module):

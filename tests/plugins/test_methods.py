@@ -8,13 +8,28 @@ import torch
 import torch.nn.functional as F
 
 import moco
+from moco.commands.main import main
 from moco.config import plugins
+from moco.methods.batch import Batch
 from moco.runs.folder import RunFolder
 from tests.distributed.launch import torchrun
-from tests.helpers import ROOT, assert_identical, batch_at, finish, run, take_steps, trainer, untimed
+from tests.helpers import (
+    ROOT,
+    assert_identical,
+    batch_at,
+    finish,
+    run,
+    take_steps,
+    trainer,
+    untimed,
+    uploaded_inputs,
+    words,
+)
+from tests.losses.test_infonce import textbook
 from tests.methods.test_methods import keys_of
 from tests.methods.test_resume import assert_resumes_exactly
 from tests.recording import take_gpu_path
+from tests.test_docs import examples
 
 BYOL = "method.name=byol model.head_norm=true"
 EXAMPLES = [str(ROOT / f"examples/{name}.py") for name in ("byol", "decoupled", "evict_drifted", "mixing")]
@@ -65,6 +80,71 @@ def test_a_method_of_its_own_can_take_the_store():
 
     ours, theirs = (take_steps(trainer(f"method.name={n} refresh.policy=transport"), 4) for n in ("moco", "by_hand"))
     assert untimed(ours) == untimed(theirs)
+    ByHand.after_step = moco.Method.after_step
+    with pytest.raises(moco.MocoError, match=r"must call `store\.enqueue"):
+        take_steps(trainer("method.name=by_hand"), 1)
+    ByHand.key_views = ()
+    with pytest.raises(moco.MocoError, match="key_views"):
+        trainer("method.name=by_hand")
+
+
+MULTI_CROP = next(example for example in examples("extending.md") if "MultiCrop" in example)
+CROPS = "augment.views=crops crops.small=2 method.name=multi_crop"
+
+
+def test_the_documented_multi_crop_is_the_mean_infonce_of_its_views(monkeypatch):
+    exec(MULTI_CROP, {})
+    take_steps(built := trainer(CROPS, "queue.mask_same_id=false"), 2)
+    learner, method = built.learner, built.learner.method
+    plan = next(learner.planner.plans(range(2, 3), range(4), method.key_views))
+    batch = Batch.assemble(plan, uploaded_inputs(learner, plan), learner.make)
+    assert [view.shape[-1] for view in batch.views.values()] == [16, 16, 8, 8]
+    assert not batch.views[2].equal(batch.views[3])
+    keys, negatives = keys_of(method, batch, 1), method.store.bucket.negatives
+    expected = sum(textbook(method.encode(batch, view), keys, negatives, 0.2) for view in (0, 2, 3)) / 3
+    torch.testing.assert_close(method(batch).loss, expected)
+
+    assert_resumes_exactly(monkeypatch, CROPS, "method.momentum=1 train.steps=4")
+    assert RunFolder("whole").summary()["drift_worst"] < 1e-9
+    assert RunFolder("whole").summary()["encodings_per_sample"] == 4
+    assert main(["preview", "digits", "views.png", *words(CROPS, "train.steps=1")]) == 0
+
+
+def test_one_transform_or_a_source_may_give_views_of_several_sizes():
+    exec(MULTI_CROP, {})
+    moco.register("views", "listed")(lambda: lambda image: [image.resize((side, side)) for side in (12, 10, 6)])
+
+    @moco.register("source", "waves")
+    class Waves(moco.Source):
+        size, view_count, fingerprint, inputs = 64, 3, "waves", [{"kind": "series", "channels": 1, "window": 32}]
+
+        def __init__(self): ...
+
+        def views(self, ids, seeds):
+            return [(torch.tensor(ids)[:, None, None] * torch.arange(16 if v > 1 else 32)).sin() for v in seeds]
+
+    for case, sides in (("augment.views=listed", [12, 6]), ("data.name=waves model.backbone=convnet1d", [32, 16])):
+        built, seen = trainer(case, "method.name=multi_crop"), []
+        take_steps(built, 3)
+        built.learner.method.encoder.register_forward_pre_hook(lambda _, given, s=seen: s.append(given[0].shape[-1]))
+        take_steps(built, 1, start=3)
+        assert seen == sides
+
+
+def test_views_that_do_not_suit_the_method_or_the_backbone_are_refused():
+    exec(MULTI_CROP, {})
+    moco.register("method", "greedy")(type("Greedy", (moco.Method,), {"views": (0, 1, 2)}))
+    moco.register("views", "unequal")(lambda size: [lambda image, s=s: image.resize((s, s)) for s in (size, 8)])
+    moco.register("backbone", "flat")(lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(256, 8)))
+    for case, message in {
+        "augment.views=crops": "makes 6 views, and the method moco would ignore view 2",
+        "augment.views=crops crops.small=1 method.name=pairs": "would ignore view 2",
+        "method.name=greedy": "only 2 are made",
+        "augment.views=unequal method.symmetric=true": "must have one size",
+        f"{CROPS} model.backbone=flat": "views of 8 × 8, which flat cannot read",
+    }.items():
+        with pytest.raises(moco.MocoError, match=message):
+            trainer(case)
 
 
 PARTS = """
@@ -92,6 +172,7 @@ moco.register("loss", "local")(lambda q, k, c: (q @ k.T).logsumexp(1) * c.allowe
 SAME = {
     "uniform": "method.name=uniform",
     "byol": BYOL,
+    "crops": f"{CROPS} data.size=16 train.steps=3",
     "decoupled": "method.loss=decoupled decoupled.sigma=0.5 refresh.policy=transport",
     "drifted": "queue.evict=drifted method.momentum=0.5",
 }
@@ -110,7 +191,7 @@ REFUSED = {
 
 
 def test_two_processes_run_the_same_experiment_or_say_why_not():
-    Path("parts.py").write_text(PARTS)
+    Path("parts.py").write_text(PARTS + MULTI_CROP)
     cases = SAME | ACCEPTED | {f"refused{index}": case for index, case in enumerate(REFUSED)}
     layers = {name: ["train.lr=0.003 train.steps=4 data.size=8", case] for name, case in cases.items()}
     Path("plan.json").write_text(json.dumps(layers))

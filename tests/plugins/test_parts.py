@@ -133,7 +133,7 @@ FAULTS = {
     ],
     "augment.views=x": [
         ("views", f"lambda: lambda image: torch.full((1, 16, 16), {FRESH})", "the views x gave another result"),
-        ("views", "lambda size: lambda image: torch.zeros(3, 5, 5)", "of shape (3, 5, 5), not (1, 16, 16)"),
+        ("views", "lambda size: lambda image: torch.zeros(3, 5, 5)", "view 0 of shape (3, 5, 5), not (1, 16, 16)"),
         ("views", "lambda: lambda image: torch.full((1, 16, 16), -2.0)", "has no Normalize"),
     ],
     "data.name=x": [

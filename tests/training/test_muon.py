@@ -8,7 +8,7 @@ from moco.errors import MocoError
 from moco.training.muon import Muon, matrices
 from moco.training.optimizer import Optimizer
 from tests.fixtures import recipe_words
-from tests.helpers import take_steps, trainer
+from tests.helpers import run, take_steps, trainer
 
 
 def network():
@@ -83,3 +83,14 @@ def test_muon_keeps_its_own_rate_when_sgds_is_zero(backbone_lr):
 def test_a_model_with_no_matrix_is_refused(data):
     with pytest.raises(MocoError, match="finds no hidden linear layer"):
         trainer(recipe_words("movielens", data), "train.optimizer=muon model.head=none")
+
+
+def test_an_extended_run_may_take_another_rate():
+    run("train.optimizer=muon train.steps=2 out=first")
+    for name, rate in (("moved", 0.02), ("still", 1e-30)):
+        run(f"train.optimizer=muon train.steps=4 train.extend=first train.muon_lr={rate} out={name}")
+    first, moved, still = (
+        torch.load(f"{name}/checkpoint.pt")["method"]["encoder.towers.0.head.0.weight"]
+        for name in ("first", "moved", "still")
+    )
+    assert still.equal(first) and not moved.equal(first)

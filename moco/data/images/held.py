@@ -177,10 +177,13 @@ class Transformed(Images):
 
     def _view(self, image: Image.Image, seed: int, view: int) -> Tensor:
         reseed(seed)
-        output, wanted = self.transform(image.copy(), view), (self.augmenter.channels, *[self.augmenter.size] * 2)
+        # The first view is what evaluation follows. Each later one keeps the size that it had for the first image.
+        sides = self.transform.shapes[view][1:] if view else (self.augmenter.size,) * 2
+        output, wanted = self.transform(image, view), (self.augmenter.channels, *sides)
         if output.shape != wanted:
+            advice = "Each view needs one size for all images" if view else "See data.size"
             raise MocoError(
-                f"{self.transform.name} gave a view of shape {tuple(output.shape)}, not {wanted} (see data.size)."
+                f"{self.transform.name} gave view {view} of shape {tuple(output.shape)}, not {wanted}. {advice}."
             )
         return output
 

@@ -1,6 +1,7 @@
 """A foreign transform as views: torchvision's, or any function of a Pillow image."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from moco.errors import MocoError
-from moco.system.seeding import repeated
+from moco.system.seeding import repeated, seeded
 
 
 def _normalisations(transform: Any) -> Iterator[tuple[tuple[float, ...], tuple[float, ...]]]:
@@ -30,15 +31,16 @@ def _normalisations(transform: Any) -> Iterator[tuple[tuple[float, ...], tuple[f
 
 
 class Transform:
-    """`made` is one transform, or one for each view. A transform may also give a list of views.
+    """`made` is a transform for each view, or one for two views, or one that gives a list of views.
 
     `moments` are those of its Normalize, if it has one, which evaluation must then use too.
     """
 
     def __init__(self, made: Any, name: str) -> None:
         self.each, self.name = list(made) if isinstance(made, list | tuple) else [made], name
-        if not 1 <= len(self.each) <= 2 or not all(map(callable, self.each)):
-            raise MocoError(f"{name} must give a transform, or one for each of two views; it gave {made!r:.80}.")
+        if not self.each or not all(map(callable, self.each)):
+            raise MocoError(f"{name} must give a transform, or one for each view; it gave {made!r:.80}.")
+        self.shapes: list[tuple[int, ...]] = []  # of each view, once `check` has seen an image
         found = set(_normalisations(self.each))
         if len(found) > 1:
             raise MocoError(f"{name} normalises in {len(found)} ways, and evaluation can follow only one.")
@@ -46,10 +48,10 @@ class Transform:
 
     def __call__(self, image: Image.Image, view: int) -> Tensor:
         """(C, H, W) floats: normalised where there are `moments`, and else from 0 to 1."""
-        output = self.each[view % len(self.each)](image)
+        output = self.each[view % len(self.each)](image.copy())
         if isinstance(output, list | tuple):
-            if len(output) != 2:
-                raise MocoError(f"{self.name} gave {len(output)} views of an image, and training takes two.")
+            if view >= len(output):
+                raise MocoError(f"{self.name} gave a list of {len(output)} for an image, with no view {view}.")
             output = output[view]
         if isinstance(output, Image.Image | np.ndarray):
             output = torch.from_numpy(np.atleast_3d(np.array(output))).permute(2, 0, 1)
@@ -60,11 +62,18 @@ class Transform:
         return output / 255 if output.dtype == torch.uint8 else output.float()
 
     def check(self, image: Image.Image) -> None:
-        for view in (0, 1):
-            output = repeated(self.name, lambda view=view: self(image.copy(), view))  # type: ignore[misc]
+        """Finds the number of views and their shapes, and refuses views that do not repeat or are scaled wrongly."""
+        with seeded(0):
+            first = self.each[0](image.copy())
+        listed = len(first) if isinstance(first, list | tuple) else 0
+        self.shapes = []
+        for view in range(max(2, len(self.each), listed)):
+            output = repeated(self.name, partial(self, image, view))
+            self.shapes.append(tuple(output.shape))
             if self.moments:
                 mean, std = (torch.tensor(values)[:, None, None] for values in self.moments)
-                if (largest := (output * std + mean).max()) > 2:
+                largest = (output * std + mean).max()
+                if largest > 2:
                     raise MocoError(
                         f"{self.name} normalises values of up to {largest:.0f}, and evaluation would normalise values "
                         "from 0 to 1. Scale them first, as ToTensor or ToDtype(scale=True) does."
