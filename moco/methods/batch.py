@@ -73,6 +73,7 @@ class Batch:
     # The step fills these in as it goes.
     queries: Tensor | None = None  # the first that `Method.encode` gave
     refreshed: Tensor | None = None  # stored views that the key pass has encoded again
+    updated: list[nn.Module] = field(default_factory=list)  # the stores that have been refreshed and measured
     store_metrics: list[Metrics] = field(default_factory=list)
     held: dict[object, Any] = field(default_factory=dict)  # by a key encoder or a store, between its calls
     _gathered: list[tuple[Tensor, Tensor]] = field(default_factory=list)

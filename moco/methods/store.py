@@ -2,7 +2,7 @@
 
 A store is used four times in a step:
 
-    plan       on the host     where the new keys will go, and what to refresh
+    plan       on the host     which slots the new keys will take (those of the oldest), and what to refresh
     negatives  on the device   refresh, measure staleness, and offer what is stored
     enqueue    on the device   write the new keys
     note       on the host     record which samples those were
@@ -58,12 +58,14 @@ class Store(nn.Module):
         self.contrast = contrast
 
     def negatives(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> Candidates:
-        """For this rank's queries and keys, each (B, D). A bank has no keys."""
-        self.update(batch, queries, keys)
+        """For this rank's queries and keys, each (B, D); a bank has no keys. A step's first call also updates."""
+        if self not in batch.updated:
+            batch.updated.append(self)
+            self.update(batch, queries, keys)
         return self.candidates(batch, keys)
 
     def update(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> None:
-        """Refresh what is stored and measure its staleness, once in a step."""
+        """Refresh what is stored and measure its staleness."""
 
     def candidates(self, batch: Batch, keys: Any) -> Candidates:
         priority = batch.store_plans[self].priority

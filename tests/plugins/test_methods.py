@@ -72,6 +72,7 @@ def test_a_method_of_its_own_can_take_the_store():
 
         def forward(self, batch):
             queries, keys = self.encode(batch, 0), self.key_encoder(batch, 1)
+            self.store.negatives(batch, queries, keys)  # a second call refreshes nothing
             return moco.Outcome(self.loss(queries, keys, self.store.negatives(batch, queries, keys)), stored=keys * 1)
 
         def after_step(self, batch, outcome):
