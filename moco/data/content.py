@@ -41,11 +41,17 @@ def among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def numbered(*views: np.ndarray) -> np.ndarray | None:
     """`Source.content`, from the keys of each view."""
-    keys = np.stack(views, 1)
-    ordered = np.sort(keys, axis=None)
+    ordered = np.concatenate(views)
+    ordered.sort()
     if (ordered[1:] != ordered[:-1]).all():
         return None
-    return np.unique(keys, return_inverse=True)[1].reshape(keys.shape).astype(np.int64, copy=False)
+    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    del ordered
+    numbers = np.empty((len(views[0]), len(views)), np.int64)
+    for view, keys in enumerate(views):
+        order = np.argsort(keys)  # a search in order stays in the cache
+        numbers[order, view] = np.searchsorted(distinct, keys[order])
+    return numbers
 
 
 def fingerprint(*parts: Any) -> str:

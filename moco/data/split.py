@@ -263,9 +263,10 @@ def split(
     if not (table.declared == TRAIN).any() and (answers == "labels" or known.trains):
         raise MocoError(f"{data.root} has a held-out split but no train split. Name it in data.train_names.")
     table = identify(table)
-    usable = np.delete(np.arange(len(table)), table.skipped)
-    train, validation, test = (usable[table.declared[usable] == one] for one in (TRAIN, VALIDATION, TEST))
-    named_train = np.flatnonzero(table.declared == TRAIN)  # a class is known even if all its samples are left out
+    usable = table.declared.copy()
+    usable[table.skipped] = NO_SPLIT
+    train, validation, test = (np.flatnonzero(usable == one) for one in (TRAIN, VALIDATION, TEST))
+    named_train = train  # a class is known even if all its samples are then left out
     labelled = table.labels is not None and bool((table.labels[train] >= 0).any())
     drew_test = bare_classes and labelled and not has_splits
     if drew_test:

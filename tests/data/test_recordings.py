@@ -9,7 +9,7 @@ import pytest
 
 from moco.commands.main import main
 from moco.config.schema import Data
-from moco.data.readers.recordings import in_order, read_recording
+from moco.data.readers.recordings import in_order, read_recording, read_recordings
 from moco.errors import MocoError
 from moco.runs.opening import build_source
 from tests.data.earlier import known_from
@@ -158,3 +158,31 @@ def test_a_folder_name_that_is_not_utf_8_is_trained_on_scored_and_embedded():
     run(EEG, "eval.metrics=knn eval.during=0 out=run")
     assert [main(line.split()) for line in ("eval run", "report run", "embed run d out.npz")] == [0, 0, 0]
     assert os.fsencode(np.load("out.npz")["names"][0]) == b"caf\xe9/0.csv:0"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "0,1.25,-2e3\n1,3,4\n",
+        "0,1.25,2.5\r\n1,-3.5,4\r\n\r\n",
+        "0,1,2\n1,3,4",
+        "0,1.643,2.5\n1,979,4",
+        "0,1.5,2.5\n\n1,3,4",
+        "0,1.5,2.5\n1,,4",
+        "0,1.5,2.5\n1,3,4,5",
+        "0,1.5,2.5\n1,1e39,4",
+        "0,1.5,2.5\n1,3-1,4",
+        "",
+    ],
+)
+def test_a_file_reads_the_same_after_another_with_its_header(body):
+    def outcome(read):
+        try:
+            return [np.asarray(part).tolist() for part in read()[:4]]
+        except MocoError as error:
+            return str(error)
+
+    paths = [Path("first.csv"), Path("second.csv")]
+    for path, text in zip(paths, ("0,1.5,2.5\n1,3,4\n", body)):
+        path.write_bytes(f"time,c3,c4\n{text}".encode())
+    assert outcome(lambda: list(read_recordings(paths, Data()))[1]) == outcome(lambda: read_recording(paths[1]))

@@ -22,6 +22,11 @@ def is_number(cell: str) -> bool:
     return bool(re.match(NUMBER, cell))
 
 
+def shows_decimal_point(cell: str) -> bool:
+    """Three digits after it could be thousands."""
+    return bool(re.fullmatch(r"[-+]?\d*\.(?!\d{3}$)\d+", cell))
+
+
 def _number(cell: str) -> float:
     try:
         return float(cell)
@@ -58,7 +63,7 @@ def _floats(cells: pa.ChunkedArray, error: Refusal, data: Data | None) -> np.nda
     if first.isdecimal() and pc.all(pc.ascii_is_decimal(cells)).as_py():
         with suppress(pa.ArrowInvalid):
             return pc.cast(cells, pa.int64()).to_numpy().astype(np.float64)
-    elif re.fullmatch(r"[-+]?\d*\.(?!\d{3}$)\d+", first):  # surely a decimal point
+    elif shows_decimal_point(first):
         with suppress(pa.ArrowInvalid):
             return pc.cast(cells, pa.float64()).to_numpy()
     for mark in _GROUPED:

@@ -1,22 +1,25 @@
 """One recording from a text or .npy file."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 
 from moco.config.schema import Data
 from moco.data.notices import error_at, some
 from moco.data.readers.channels import are_units, choose_header, find_columns, is_channel, is_clock
 from moco.data.readers.delimited import Delimited, Grid, Row, read_blocks
-from moco.data.readers.numbers import is_number, parse_numbers
+from moco.data.readers.numbers import is_number, parse_numbers, shows_decimal_point
 from moco.errors import MocoError
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".npy")
 _DEFAULTS = Data()
+_QUICK_BYTES = 1 << 28  # a larger file gains little from a header that is known
 _ONE_NUMBER = r"[-+−]?(\d+|[1-9]\d{0,2}([.,]\d{3})+)(,\d+)?([eE][-+]?\d+)?"
 
 
@@ -25,6 +28,13 @@ class Recording(NamedTuple):
     names: list[str]  # of the channels, if the file has them
     unread: list[str]  # its other columns
     skipped: int = 0  # empty rows between its readings
+    layout: "_Layout | None" = None  # where its first line names its columns
+
+
+class _Layout(NamedTuple):
+    separator: str
+    width: int
+    columns: list[int]  # the channels
 
 
 def _is_reading(cell: str) -> bool:
@@ -202,7 +212,40 @@ def _read_columns(path: Path, data: Data, trained: Sequence[str]) -> Recording:
         raise error_at(
             path, grid.lines[np.isinf(values).any(1).argmax()], "a value is beyond 3e38. Scale the readings."
         )
-    return _recording(values, width, header, columns, len(gaps))
+    recording = _recording(values, width, header, columns, len(gaps))
+    if (
+        first_line == 2
+        and width > 1
+        and header
+        and not {"t", "index"} & set(header)
+        and not any(map(is_number, header))
+    ):
+        return recording._replace(layout=_Layout(reading.separator, width, columns))
+    return recording
+
+
+def _read_like(content: bytes, earlier: Recording) -> Recording | None:
+    """The quick way for a file with an earlier one's header, if only plain numbers stand below it."""
+    assert earlier.layout
+    (separator, width, columns), body = earlier.layout, content.partition(b"\n")[2]
+    first_row = body[:4096].partition(b"\n")[0].strip().decode("latin-1").split(separator)
+    if body.translate(None, b"0123456789.eE-\r\n" + separator.encode()) or len(first_row) != width:
+        return None
+    if b"." in body and not all(shows_decimal_point(first_row[column]) for column in columns):
+        return None
+    names = list(map(str, range(width)))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(body),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.float64()), null_values=[]),
+        )
+    except pa.ArrowInvalid:
+        return None
+    with np.errstate(over="ignore"):
+        values = np.stack([table[column].to_numpy() for column in columns], 1, dtype=np.float32)
+    return earlier._replace(values=values, skipped=0) if np.isfinite(values).all() else None
 
 
 def _read_array(path: Path, data: Data) -> Recording:
@@ -225,6 +268,20 @@ def _read_array(path: Path, data: Data) -> Recording:
 def read_recording(path: Path, data: Data = _DEFAULTS, trained: Sequence[str] = ()) -> Recording:
     """A row for each instant. The channels are `data.channels`, or else `trained`, or else all but times and labels."""
     return _read_array(path, data) if path.suffix.lower() == ".npy" else _read_columns(path, data, trained)
+
+
+def read_recordings(paths: Iterable[Path], data: Data, trained: Sequence[str] = ()) -> Iterator[Recording]:
+    """`read_recording` for each. The header that they usually share is worked out once."""
+    by_header: dict[bytes, Recording] = {}
+    for path in paths:
+        content = b"" if path.suffix.lower() == ".npy" or path.stat().st_size > _QUICK_BYTES else path.read_bytes()
+        header = content[:4096].partition(b"\n")[0]
+        recording = _read_like(content, by_header[header]) if header in by_header else None
+        if recording is None:
+            recording = read_recording(path, data, trained)
+            if header and recording.layout:
+                by_header[header] = recording
+        yield recording
 
 
 def in_order(path: str, recording: Recording, wanted: list[str]) -> np.ndarray:

@@ -43,10 +43,12 @@ def _plain(name: str) -> str:
 
 def _table(path: Path, blocks: Iterable[Block], roles: Iterable[str]) -> SampleTable:
     """A column that the file lacks is empty."""
-    lines, parts = [], []
+    lines, parts, empty = [], [], pa.repeat("", 0)
     for numbers, cells in blocks:
+        if len(empty) < len(numbers):
+            empty = pa.repeat("", len(numbers))
         lines.append(numbers.astype(np.int32))
-        parts.append(pa.table({role: cells[role] if role in cells else pa.repeat("", len(numbers)) for role in roles}))
+        parts.append(pa.table({role: cells.get(role, empty[: len(numbers)]) for role in roles}))
     if not sum(map(len, lines)):
         raise MocoError(f"{path} has no rows.")
     return SampleTable.of(File(path), pa.concat_tables(parts), "line", np.concatenate(lines))

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,11 +18,11 @@ from moco.data.known import Fields, Known
 from moco.data.notices import counted, some
 from moco.data.readers.channels import refuse_doubtful
 from moco.data.readers.files import ending_in, endings_of, list_files, loose_files
-from moco.data.readers.recordings import SUFFIXES, in_order, read_recording
+from moco.data.readers.recordings import SUFFIXES, in_order, read_recordings
 from moco.data.source import Items, Seeds, Source
 from moco.data.spec import SeriesSpec
 from moco.data.split import split
-from moco.data.table import TRAIN, Contents, SampleTable
+from moco.data.table import SPLITS, TEST, TRAIN, VALIDATION, Contents, SampleTable
 from moco.errors import MocoError
 from moco.system.device import upload
 
@@ -38,7 +39,7 @@ def read_alike(
     paths: Sequence[Path], data: Data, spec: SeriesSpec | None, quiet: bool = False
 ) -> tuple[list[np.ndarray], SeriesSpec]:
     """Each recording as (T, C), and what they have in common. `spec` imposes its channels and window."""
-    read = [read_recording(path, data, spec.names if spec else ()) for path in paths]
+    read = list(read_recordings(paths, data, spec.names if spec else ()))
     found = next((recording.names for recording in read if recording.names), [])
     first = spec is None
     spec = spec or SeriesSpec(channels=read[0].values.shape[1], names=found, window=data.window)
@@ -127,9 +128,8 @@ class Series(Source):
             _refuse_splits_as_classes(splits.table.classes)
         labels, recordings = splits.table.labels, self._recordings
         del self._recordings
-        for row in splits.scored:
-            if row in self._errors:
-                raise self._errors[row]
+        if not all(row in recordings for row in splits.scored.tolist()):
+            raise self._errors[splits.split]
         train = [recordings[row] for row in splits.train]
 
         def measure(given: Fields) -> SeriesSpec:
@@ -148,17 +148,25 @@ class Series(Source):
             scored = Windows([recordings[row] for row in splits.scored], spec, device).items(labels[splits.scored])
         self.set_classes(splits, trained, scored)
 
+    def _read(self, paths: list[Path], rows: list[int]) -> None:
+        values, _ = read_alike([paths[row] for row in rows], self._data, self._layout, quiet=True)
+        self._recordings.update(zip(rows, values))
+
     def _identify(self, table: SampleTable) -> SampleTable:
         """Training recordings decide the channels. A bad held-out one matters only if it is scored."""
         paths, data = [Path(table.base, name) for name in np.asarray(table.paths)], self._data
         train = np.flatnonzero(table.declared == TRAIN).tolist()
         values, self._layout = read_alike([paths[row] for row in train], data, self._known.stored(SeriesSpec, data))
-        self._recordings, self._errors = dict(zip(train, values)), dict[int, MocoError]()
-        for row in np.flatnonzero(table.declared != TRAIN).tolist():
+        self._recordings, self._errors = dict(zip(train, values)), dict[str, MocoError]()
+        for held_out in (VALIDATION, TEST):
+            rows = np.flatnonzero(table.declared == held_out).tolist()
             try:
-                (self._recordings[row],), _ = read_alike([paths[row]], data, self._layout, quiet=True)
+                self._read(paths, rows)
             except MocoError as error:
-                self._errors[row] = error
+                self._errors[SPLITS[held_out]] = error
+                for row in rows:  # the content of the others must still stay out of training
+                    with suppress(MocoError):
+                        self._read(paths, [row])
         digests = keys_of(path.read_bytes() for path in paths)
         return replace(table, digests=digests, contents=_contents(self._recordings, self._layout.window))
 
