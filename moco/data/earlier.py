@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -12,7 +13,7 @@ import numpy as np
 from moco.config.schema import Data
 from moco.data.content import fingerprint, key_of, text_keys
 from moco.data.draws import hashed
-from moco.data.evidence import by_column, splits_called, weigh, with_class_folders, words_of
+from moco.data.evidence import by_column, splits_called, weigh, with_class_folders
 from moco.data.table import NO_SPLIT, TRAIN, SampleTable, distinct
 from moco.errors import MocoError, first_line
 
@@ -41,7 +42,7 @@ def _by_names(table: SampleTable, data: Data) -> np.ndarray:
     named = []
     for file in table.files:
         names = PurePosixPath(file.place).with_suffix("").parts[::-1] if file.place else ()
-        groups = ([name, *words_of(name)] for name in (file.array, *names))
+        groups = ([name, *re.split(r"[^a-z]+", name.lower())] for name in (file.array, *names))
         named.append(file.split if file.split >= 0 else _first_split(groups, data))
     splits = np.array(named)[table.file]
     if table.paths is None and table.has("folder"):
@@ -86,6 +87,8 @@ def declared(
     rows = np.argsort(splits, kind="stable") if not table.unit or _is_text(table) else np.arange(len(table))
     if not table.unit:  # held-out files were listed only in class folders
         rows = rows[(splits[rows] == TRAIN) | (splits[rows] > TRAIN) & in_class[rows] & (table.labels is not None)]
+    elif _is_text(table):
+        rows = rows[splits[rows] >= 0]
     elif table.unit == "item" and table.labels is not None:
         table = replace(table, declared=np.where(in_class, splits, NO_SPLIT))
     table = table.take(rows)

@@ -17,6 +17,7 @@ from moco.errors import MocoError
 
 log = logging.getLogger("moco")
 SEVERAL = -2  # for a name such as train_test
+_PROBED = 64  # names
 _SETTINGS = tuple(f"{split}_names" for split in SPLITS)
 NAMES = "data.train_names, data.validation_names or data.test_names"
 
@@ -35,7 +36,9 @@ def splits_called(names: Iterable[str], data: Data) -> list[int]:
 
 
 def words_of(name: str) -> list[str]:
-    return re.split(r"[^a-z]+", name.lower())
+    """Also those that are run together, as in `QATrain` and `testset`."""
+    apart = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=[a-z]{3})(?=(set|data)(?![a-z]))", " ", name)
+    return re.split(r"[^a-z]+", apart.lower())
 
 
 def split_in(name: str, data: Data) -> int:
@@ -59,7 +62,15 @@ def _splits_among(siblings: set[str], data: Data) -> dict[str, int]:
     exact = {name: own[0] for name in siblings if (own := splits_called([name], data))}
     worded = {name: split_in(name, data) for name in siblings - exact.keys()}
     found = exact | {name: split for name, split in worded.items() if split >= 0 and split not in exact.values()}
-    return found if 1 < len(siblings) <= 2 * len(found) else exact
+    if 1 < len(siblings) <= 2 * len(found):
+        return found
+    # Names that differ in their split alone, such as box_train and box_test, count among any number of others.
+    rests = {name: [word for word in words_of(name) if not splits_called([word], data)] for name in found}
+    return exact | {
+        name: split
+        for name, split in found.items()
+        if any(rests[other] == rests[name] and found[other] != split for other in found)
+    }
 
 
 def name_folders(folders: Sequence[str], data: Data) -> list[Named]:
@@ -141,6 +152,22 @@ def _by_own_folder(table: SampleTable, data: Data, wanted: np.ndarray) -> tuple[
     return splits, [(own.split, _up_to(folder, own.depth)) for own, folder in zip(named, folders) if own.depth >= 0]
 
 
+def _by_own_name(table: SampleTable, data: Data) -> np.ndarray | None:
+    """Of files such as `train_7.png` and `test_2.png`, where most are so named and not all for one split."""
+    own = table.cells["name"].to_numpy() if table.paths is None and table.has("name") else table.paths
+    if own is None:
+        return None
+
+    def splits_of(names: np.ndarray) -> np.ndarray:
+        families, family_of = np.unique([family(stem_of(name)) for name in names], return_inverse=True)
+        return np.array([max(split_in(name, data), NO_SPLIT) for name in families], np.int8)[family_of]
+
+    if np.mean(splits_of(own[:: len(own) // _PROBED + 1]) >= 0) <= 0.5:
+        return None
+    splits = splits_of(own)
+    return splits if (splits == TRAIN).any() and (splits > TRAIN).any() else None
+
+
 def _agreed(table: SampleTable, clues: dict[str, np.ndarray]) -> np.ndarray:
     """The first clue that speaks decides. It may differ from a later one only by holding out what that trains on."""
     declared = np.full(len(table), NO_SPLIT, np.int8)
@@ -179,6 +206,9 @@ def weigh(table: SampleTable, data: Data) -> np.ndarray:
         names = {clue: np.where(column >= 0, NO_SPLIT, splits) for clue, splits in names.items()}
     declared = _agreed(table, {"its split column": column} | names)
 
+    if (declared == NO_SPLIT).all() and (by_own_name := _by_own_name(table, data)) is not None:
+        return by_own_name
+
     origins = [
         (split, _up_to(place, own.depth) if own.depth >= 0 else place)
         for place, own, split in zip(places, outer, of_file)
@@ -189,6 +219,15 @@ def weigh(table: SampleTable, data: Data) -> np.ndarray:
     if overruled:
         log.warning("%s is trained on: its folder decides the split, and not its name.", some(overruled, 3))
     return declared
+
+
+def split_depths(folders: list[str], data: Data) -> list[int]:
+    """Of each folder's split, or -1. Unpacking an archive often doubles it, as in `seg_train/seg_train/`."""
+    depths = [own.depth for own in name_folders(folders, data)]
+    tops = [_up_to(folder, depth) for folder, depth in zip(folders, depths)]
+    doubled = {top: f"{top}/{posixpath.basename(top)}/" for top in tops if top}
+    plain = {top for top, folder in zip(tops, folders) if not top or not f"{folder}/".startswith(doubled[top])}
+    return [depth if top in plain else depth + 1 for top, depth in zip(tops, depths)]
 
 
 def with_class_folders(

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from moco.config.schema import Data
 from moco.data import earlier
 from moco.data.content import among, text_keys
 from moco.data.draws import hashed, subset
-from moco.data.evidence import NAMES, name_folders, weigh, with_class_folders
+from moco.data.evidence import NAMES, split_depths, weigh, with_class_folders
 from moco.data.known import Known, Rules
 from moco.data.notices import counted, leave_out, some
 from moco.data.readers.numbers import numbers_in
@@ -65,7 +66,7 @@ def _declared(table: SampleTable, data: Data, bare_classes: bool) -> tuple[Sampl
     elif (declared == NO_SPLIT).any():
         _name_the_unused(table, declared, data)
     if not table.unit and (has_splits or bare_classes):
-        table = with_class_folders(table, lambda folders: [own.depth for own in name_folders(folders, data)], declared)
+        table = with_class_folders(table, partial(split_depths, data=data), declared)
     table = replace(table, declared=declared).take(np.flatnonzero(declared >= 0))
     if table.labels is None:
         return table, has_splits
@@ -217,25 +218,39 @@ def _limited(train: np.ndarray, data: Data) -> np.ndarray:
     return train[subset(len(train), data.limit)]
 
 
-def _with_answers(table: SampleTable, rows: np.ndarray, split: int, answers: Answers, data: Data) -> np.ndarray:
-    """Those that can be scored. A test split of pairs whose answers are kept secret has one score, such as -1."""
-    kept = rows
+def _with_labels(table: SampleTable, rows: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """Those that can be scored. A lone `test/unknown` is no class, and nothing finds a class of one sample."""
+    if table.labels is None:
+        return rows[:0]
+    rows = rows[table.labels[rows] >= 0]
+    classes, sizes = np.unique(table.labels[rows], return_counts=True)
+    all_new = not np.isin(classes, table.labels[train]).any()
+    return rows[:0] if all_new and (len(classes) < 2 or sizes.max() < 2) else rows
+
+
+def _with_scores(table: SampleTable, rows: np.ndarray, is_test: bool) -> np.ndarray:
+    """Those that can be scored. A score that is kept secret is usually -1, or else the same throughout."""
+    scores = scores_of(table, rows)
+    if scores is None:
+        return rows[:0] if is_test else rows
+    if scores.max() > 1 and (scores[scores < 0] == -1).all():
+        rows, scores = rows[scores >= 0], scores[scores >= 0]
+    return rows[:0] if is_test and np.ptp(scores) == 0 else rows
+
+
+def _with_answers(
+    table: SampleTable, rows: np.ndarray, train: np.ndarray, split: int, answers: Answers, data: Data
+) -> np.ndarray:
     if answers == "labels":
-        kept = rows[:0] if table.labels is None else rows[table.labels[rows] >= 0]
-    elif split == TEST and data.held_out == "test" and len(rows):
-        scores = scores_of(table, rows)
-        if answers == "scores":
-            answered = scores is not None and np.ptp(scores) > 0
-        else:
-            answered = scores is None or scoring_enough(scores, data).any()
-        kept = rows if answered else rows[:0]
+        kept, lacking = _with_labels(table, rows, train), "labels that can be scored"
+    elif answers == "scores":
+        kept, lacking = _with_scores(table, rows, split == TEST), "scores that tell them apart"
+    else:
+        scores = scores_of(table, rows) if split == TEST else None
+        kept, lacking = rows if scores is None or scoring_enough(scores, data).any() else rows[:0], "a right answer"
     if len(kept) < len(rows):
-        lacking = "a label" if answers == "labels" else "scores that tell them apart"
-        log.info(
-            "Not scored, nor trained on: %s without %s.",
-            counted(len(rows) - len(kept), f"{SPLITS[split]} sample"),
-            lacking,
-        )
+        unscored = counted(len(rows) - len(kept), f"{SPLITS[split]} sample")
+        log.info("Not scored, nor trained on: %s without %s.", unscored, lacking)
     return kept
 
 
@@ -276,19 +291,17 @@ def split(
     if by_row:
         train = _without_held_out(table, train, np.concatenate([validation, test]), rules)
 
-    answered = {
-        one: _with_answers(table, rows, one, answers, data) for one, rows in ((VALIDATION, validation), (TEST, test))
-    }
-    name = TEST if data.held_out == "test" and len(answered[TEST]) else VALIDATION
-    scored, drawn = answered[name], drew_test and name == TEST
+    scored, name = test[:0], TEST
+    if data.held_out == "test":
+        scored = _with_answers(table, test, named_train, TEST, answers, data)
+    drawn = drew_test and len(scored) > 0
+    if not len(scored):
+        scored, name = _with_answers(table, validation, named_train, VALIDATION, answers, data), VALIDATION
     if data.held_out == "validation" and not len(scored) and len(train) and (labelled or answers != "labels"):
-        if (
-            rules.unseen_classes
-            and table.labels is not None
-            and _mostly_unseen(table.labels, named_train, answered[TEST])
-        ):
-            scored = _draw_classes(table.labels, train)
-            named_train = named_train[~np.isin(table.labels[named_train], table.labels[scored])]
+        labels = table.labels if rules.unseen_classes else None
+        if labels is not None and _mostly_unseen(labels, named_train, _with_labels(table, test, named_train)):
+            scored = _draw_classes(labels, train)
+            named_train = named_train[~np.isin(labels[named_train], labels[scored])]
         else:
             scored = _draw(table, train, _DRAWN_VALIDATION, rules)
         train, validation, drawn = np.setdiff1d(train, scored), np.union1d(validation, scored), True
@@ -313,26 +326,39 @@ def split(
     return Splits(table, inventory, train, validation, test, scored, SPLITS[name], drawn, withheld, unseen)
 
 
+def _latest_tenth(users: np.ndarray, among_these: np.ndarray, skipping: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Of each user's choices, which lie before the latest tenth and which in it, after `skipping` so many tenths."""
+    counts = np.bincount(users, among_these).astype(np.int64)
+    later = counts.cumsum()[users] - among_these.cumsum()
+    tenth = np.where(counts > 2, np.ceil(counts * _DRAWN_VALIDATION), 0)[users]
+    past = among_these & (later >= (skipping + 1) * tenth)
+    return past, among_these & ~past & (later >= skipping * tenth)
+
+
 def split_by_time(table: SampleTable, users: np.ndarray, data: Data) -> tuple[Splits, np.ndarray]:
-    """Each user's latest tenth is the test split, and the tenth before it the validation split.
+    """Unless the data names splits, each user's latest tenth is the test split, and the one before it validation.
 
     The table's contents are its choices, in order of their `users` and then of time. Also returns the rows that lie
     before the scored ones, whatever `data.limit` keeps of them.
     """
-    counts = np.bincount(users)
-    later = counts.cumsum()[users] - 1 - np.arange(len(users))
-    tenth = np.where(counts > 2, np.ceil(counts * _DRAWN_VALIDATION), 0)[users]
-    newest = tenth if data.held_out == "validation" else 0
-    past, latest = later >= newest + tenth, (later >= newest) & (later < newest + tenth)
-    # The past cannot be unseen, so a choice that repeats an earlier one leaves the score, not the training data.
     keys, rows = table.contents.keys, table.contents.owners
+    declared, name, drawn = table.declared[rows], data.held_out, True
+    past = declared == TRAIN
+    if not past.any():
+        raise MocoError(f"{data.root} has a held-out split but no train split. Name it in data.train_names.")
+    if past.all():
+        past, latest = _latest_tenth(users, past, skipping=int(name == "validation"))
+    elif name == "validation" and not (declared == VALIDATION).any():
+        past, latest = _latest_tenth(users, past)
+    else:
+        name, drawn = name if (declared == TEST).any() else "validation", False
+        latest = declared == SPLITS.index(name)
+    # The past cannot be unseen, so a choice that repeats an earlier one leaves the score, not the training data.
     repeated = among(keys[latest], keys[past][among(keys[past], keys[latest])])
-    scored, empty = rows[latest][~repeated], rows[:0]
-    log.info("The %s split has %s.", data.held_out, counted(len(scored), "choice"))
+    scored, train = rows[latest][~repeated], rows[past]
+    log.info("The %s split has %s.", name, counted(len(scored), "choice"))
     if repeated.any():
         log.warning("Left out of it: %s made earlier too.", counted(int(repeated.sum()), "choice"))
-    validation, test = (scored, empty) if data.held_out == "validation" else (empty, scored)
+    validation, test = (scored, rows[:0]) if name == "validation" else (rows[:0], scored)
     inventory = Inventory.of(table, table.digests)
-    return Splits(table, inventory, _limited(rows[past], data), validation, test, scored, data.held_out, True), rows[
-        past
-    ]
+    return Splits(table, inventory, _limited(train, data), validation, test, scored, name, drawn), train

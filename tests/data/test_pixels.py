@@ -254,10 +254,11 @@ def test_values_that_are_missing_count_in_no_statistic_and_get_the_mean(dtype, m
     clean, image = source().inputs[0], tifffile.imread("images/train/bright/0.tif")
     image[:2, :2] = mark
     tifffile.imwrite(
-        "images/train/bright/0.tif", image, extratags=[] if np.isnan(mark) else [(42113, "s", 0, str(mark))]
+        "images/train/bright/0.tif", image, extratags=[] if np.isnan(mark) else [(42113, "s", 0, f"{mark:g}")]
     )
     found = source()
     assert found.inputs[0].range == clean.range and "4 values in 1 of the 32 images" in caplog.text
+    assert "GDAL_NODATA" not in caplog.text
     present = np.concatenate([tifffile.imread(path).ravel() for path in Path("images/train").glob("*/*")])
     present = (present[(present >= 291) & (present <= 694)].astype(float) - 291) / 403
     assert (*found.inputs[0].mean, *found.inputs[0].std) == pytest.approx((present.mean(), present.std()), abs=1e-6)

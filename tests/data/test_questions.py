@@ -1,6 +1,7 @@
 """Questions and passages: what is trained on, what is searched, and what stands before each text."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from zlib import crc32
@@ -285,6 +286,10 @@ def test_a_beir_folder_trains_on_its_judgements(recipe, data):
     summary = run(recipe, "train.steps=1 out=run")
     assert (summary["train_samples"], summary["scored_samples"], summary["split"]) == (23, 6, "test")
     assert source_of(data).benchmark.candidates.count == 30 and main(["eval", "run"]) == 0
+    for path in (Path("d/queries.jsonl"), *Path("d/qrels").iterdir()):
+        path.write_text(re.sub(r"q(\d)", r"\1", path.read_text()))
+    with pytest.raises(MocoError, match="have the id or the text of their right passage"):
+        source_of(data)
 
 
 def test_much_text_is_tokenised_a_batch_at_a_time_to_the_same_losses(recipe, monkeypatch):

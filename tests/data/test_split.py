@@ -57,6 +57,9 @@ def test_the_outermost_folder_decides(name):
         ("train train_extra test", (1, 0, 1)),
         ("train_data/train train_data/test", (1, 0, 1)),
         ("bullet_train test_tube cat dog hen", (5, 0, 0)),
+        ("TrainSet TestSet", (1, 0, 1)),
+        ("trainset testset", (1, 0, 1)),
+        ("box_train box_test query gt_box gt_query", (1, 0, 1)),
         ("train holdout", (1, 0, 0)),
         ("images test_images", "no train split"),
         ("bus car train van tram", "may be one class"),
@@ -71,6 +74,57 @@ def test_the_names_of_folders(folders, expected):
             source()
     else:
         assert sizes() == expected
+
+
+def test_loose_files_may_carry_their_split_in_their_names():
+    write_files("a/train_1.ppm", "b/train_2.ppm", "a/test_3.ppm", "b/test_4.ppm", "b/other.ppm")
+    assert sizes() == (2, 0, 2) and source().classes == ["a", "b"]
+    shutil.rmtree("d")
+    write_files("train_1.ppm", "test_1.ppm", "cat_1.ppm", "dog_1.ppm")
+    assert sizes() == (4, 0, 0)
+
+
+def test_a_doubled_folder_keeps_its_classes():
+    write_files(*(f"seg_{split}/seg_{split}/{label}/0.ppm" for split in ("train", "test") for label in "ab"))
+    assert source().benchmark.classes == ["a", "b"]
+
+
+@pytest.mark.parametrize("names", ["unknown/0 unknown/1", "test/0 test/1", "c/0 d/0"])
+def test_test_folders_that_tell_nothing_give_way_to_validation(names):
+    write_files("train/a/0.ppm", "train/b/0.ppm", "val/a/0.ppm", *(f"test/{name}.ppm" for name in names.split()))
+    assert source().splits.split == "validation" and sizes() == (2, 1, 2)
+
+
+def test_tables_of_splits_that_cannot_be_matched_to_the_images_are_not_passed_over():
+    write_files("a/0.ppm", "b/1.ppm")
+    for split, path in (("train", "a/0.ppm"), ("test", "b/1.ppm")):
+        write_csv(f"{split}.csv", ("Filename",), [(path,)])
+    with pytest.raises(MocoError, match=r"test\.csv looks like a held-out split.*columns\.image"):
+        source()
+    assert (sizes("columns.image=filename"), sizes("data.suffixes=ppm")) == ((1, 0, 1), (2, 0, 0))
+
+
+@pytest.mark.parametrize(("labels", "classes"), [("1 2 NA", ["1", "2"]), ("EU AS NA", ["AS", "EU", "NA"])])
+def test_na_among_numbers_is_no_label(labels, classes):
+    write_files("0.ppm", "1.ppm", "2.ppm")
+    write_csv("list.csv", ("image", "label"), [(f"{row}.ppm", label) for row, label in enumerate(labels.split())])
+    assert source().classes == classes
+
+
+def test_choices_keep_the_split_that_their_table_gives():
+    rows = [(user, item, item, "test" if item < 2 else "train") for user in range(3) for item in range(12)]
+    write_csv("ratings.csv", ("userId", "movieId", "timestamp", "split"), rows)
+    for split, size, items in (("test", 30, {"0", "1"}), ("validation", 27, {"11"})):
+        found = build_source(config(f"recipe=movielens data.root=d data.held_out={split}"), CPU)
+        assert found.size == size and {found.inputs[1].names[item] for item in found.benchmark.relevant[:, 1]} == items
+
+
+def test_single_secret_scores_are_not_scored(data):
+    for start, split in enumerate(("train", "test")):
+        numbers = range(100 * start, 100 * start + 12)
+        write_lines(f"{split}.jsonl", [{"text": sentence(n), "second": "a", "score": n % 6 - 1} for n in numbers])
+    task = build_source(config(recipe_words("simcse", data), "data.root=d"), CPU).benchmark
+    assert sorted(task.scores) == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
 
 
 def test_a_split_may_link_to_folders_that_lie_beside_it():
@@ -282,7 +336,7 @@ def test_validation_is_scored_where_the_test_scores_are_secret(recipe, data, cap
         ]
         write_lines(f"{split}.jsonl", rows)
     found = build_source(config(f"recipe={recipe} data.root=d model.backbone={data}/bert data.min_score=4"), CPU)
-    assert found.splits.split == "validation" and found.benchmark and "12 test samples without scores" in caplog.text
+    assert found.splits.split == "validation" and found.benchmark and "12 test samples without" in caplog.text
 
 
 def test_text_in_shards_and_in_split_folders_is_read(data):

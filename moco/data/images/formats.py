@@ -3,6 +3,7 @@
 A pixel that has no value is NaN.
 """
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -59,6 +60,9 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+# tifffile complains of each no-data value that it cannot cast, though we read the tag ourselves.
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
 class BadImage(MocoError):
@@ -251,7 +255,8 @@ class _Tiff(Opened):
         bands = self._bands[:-1] if self.opaque else self._bands
         if self.no_data is not None:
             value = float(self.no_data.replace(",", "."))
-            missing = bands == (bands.dtype.type(value) if bands.dtype.kind == "f" else value)
+            rounding = 1e-5 * abs(value) if bands.dtype.kind == "f" else 0  # the tag is text, often of six digits
+            missing = np.abs(bands.astype(np.float64) - value) <= rounding
             if missing.any():
                 bands = np.where(missing, np.nan, bands.astype(np.result_type(bands, np.float32)))
         if self.page.photometric == _INVERTED_GREY:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from moco.config.schema import Columns, Data
 from moco.data.notices import counted
 from moco.data.readers.tables import find_tables, read_table
-from moco.data.table import SampleTable
+from moco.data.table import SampleTable, filled
 from moco.errors import MocoError
 
 log = logging.getLogger("moco")
@@ -23,12 +23,19 @@ def is_beir(root: Path) -> bool:
     return (root / "qrels").is_dir()
 
 
+def _require_ids(table: SampleTable, names: dict[str, str]) -> None:
+    for role, name in names.items():
+        if len(empty := np.flatnonzero(~filled(table.cells[role]))):
+            raise table.error(empty[0], f"there is no {name}.")
+
+
 def _read_texts(path: Path, role: str) -> SampleTable:
     """A title stands before its text, as BEIR's own retrievers have it."""
     if not path.is_file():
         raise MocoError(f"{path.parent} has a qrels folder, as BEIR's data sets do, but no {path.name}.")
     table = read_table(path, _TEXTS, ("item", "text"), ("name",))
-    ids = table.column("item")
+    _require_ids(table, {"item": "_id"})
+    ids = table.cells["item"]
     if len(ids.unique()) < len(ids):
         again = int((pc.index_in(ids, ids.combine_chunks()).to_numpy() != np.arange(len(ids))).argmax())
         raise table.error(again, f"the id {ids[again]} is used twice.")
@@ -50,7 +57,8 @@ def read_beir(root: Path, data: Data) -> SampleTable:
     corpus, queries = _read_texts(root / "corpus.jsonl", "second"), _read_texts(root / "queries.jsonl", "text")
     files = find_tables(root / "qrels", data.model_copy(update={"files": None}))
     table = SampleTable.joined([read_table(path, _JUDGEMENTS, ("user", "item", "score")) for path in files]).below(root)
-    asked, judged = table.column("user"), table.column("item")
+    asked, judged = table.cells["user"], table.cells["item"]
+    _require_ids(table, {"user": "query-id", "item": "corpus-id"})
     if len(unknown := np.flatnonzero(~pc.is_in(asked, queries.cells["id"].combine_chunks()).to_numpy())):
         raise table.error(unknown[0], f"queries.jsonl has no query {asked[unknown[0]]}.")
     if lacking := len(judged) - pc.sum(pc.is_in(judged, corpus.cells["id"].combine_chunks())).as_py():

@@ -140,7 +140,8 @@ def read_datasets(of: Callable[[str], Any], name: str, config: Config) -> Sample
     if "train" not in sets:
         raise MocoError(f"{name} has no train split.")
     for split, dataset in sets.items():
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, Mapping):
+        by_column = isinstance(dataset, Mapping) or hasattr(dataset, "iloc")  # as a pandas frame is
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or by_column:
             raise MocoError(f"{name}: the {split} split is {type(dataset).__name__}, not a map-style data set.")
     if not len(sets["train"]):
         raise MocoError(f"{name}: the train split is empty.")

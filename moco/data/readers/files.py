@@ -89,7 +89,7 @@ def endings_of(suffixes: tuple[str, ...], data: Data) -> tuple[str, ...]:
 
 
 def ending_in(names: Sequence[str], endings: tuple[str, ...]) -> list[str]:
-    return [name for name in names if name.endswith(endings) or name.lower().endswith(endings)]
+    return [name for name in names if name.lower().endswith(endings)]
 
 
 def arrow_names(names: Any) -> pa.Array:
@@ -100,7 +100,7 @@ def arrow_names(names: Any) -> pa.Array:
 
 
 def folders_of(names: Any) -> pa.Array:
-    return arrow_names([name[: max(0, name.rfind("/"))] for name in names])
+    return arrow_names([name.rpartition("/")[0] for name in names])
 
 
 def loose_files(root: Path, names: list[str], wanted: list[str], endings: tuple[str, ...]) -> SampleTable:
@@ -118,9 +118,13 @@ def loose_files(root: Path, names: list[str], wanted: list[str], endings: tuple[
 
 def each_file(action: Callable[[Sequence[str]], list[Any]], paths: Sequence[str], work: str) -> Iterator[list[Any]]:
     """`action` takes some paths at a time. Threads join in where files are large, or the disk is far."""
-    ticker, began = Ticker(work, len(paths)), time.monotonic()
-    yield action(paths[:_AT_ONCE])
-    slow = time.monotonic() - began > _WORTH_THREADS * _AT_ONCE
+    ticker, seconds = Ticker(work, len(paths)), [0.0]
+    for path in paths[:_AT_ONCE]:
+        began = time.perf_counter()
+        found = action([path])
+        seconds.append(time.perf_counter() - began)
+        yield found
+    slow = np.median(seconds) > _WORTH_THREADS
     size = _AT_ONCE if slow else 64 * _AT_ONCE
     with ThreadPoolExecutor(_THREADS) as pool:
         parts = (paths[start : start + size] for start in range(_AT_ONCE, len(paths), size))

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from moco.config.schema import Config, Data
-from moco.data.evidence import name_files, name_folders, splits_called, stem_of
+from moco.data.evidence import name_files, name_folders, split_in, splits_called, stem_of
 from moco.data.images import formats
 from moco.data.known import Known
 from moco.data.notices import counted, leave_out, some
@@ -27,6 +27,7 @@ from moco.errors import MocoError
 
 log = logging.getLogger("moco")
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_MISSING = ("na", "n/a", "#n/a", "nan", "null", "none")
 _MASK = r"(mask|seg|segmentation|label|gt)s?"
 FEW_LOST, SHARE_LOST = 10, 0.01  # to lose more files than both is to have other data
 
@@ -63,8 +64,8 @@ def with_paths(table: SampleTable) -> SampleTable:
     return replace(table, paths=np.array(paths, dtype=object))
 
 
-def _with_labels(table: SampleTable, config: Config) -> SampleTable:
-    """An empty label and -1 are none."""
+def _with_labels(table: SampleTable, config: Config, known: Known) -> SampleTable:
+    """An empty label and -1 are none, and so is NA among numbers."""
     if not table.has("label"):
         if config.columns.label != "label":
             raise MocoError(
@@ -73,13 +74,15 @@ def _with_labels(table: SampleTable, config: Config) -> SampleTable:
         return table
     values, value_of = distinct(table.cells["label"])
     classes = [value for value in values if value not in ("", "-1")]
-    if all(name.isdecimal() for name in classes):
-        classes.sort(key=int)
+    numbers = [name for name in classes if name.isdecimal()]
+    missing = [name for name in classes if name.lower() in _MISSING and known.rules.checks_files]
+    if len(numbers) + len(missing) == len(classes):
+        classes = sorted(numbers, key=int)
     label_of = {name: label for label, name in enumerate(classes)}
     return replace(table, labels=np.array([label_of.get(value, -1) for value in values])[value_of], classes=classes)
 
 
-def _joined(root: Path, tables: Sequence[SampleTable], config: Config) -> SampleTable:
+def _joined(root: Path, tables: Sequence[SampleTable], config: Config, known: Known) -> SampleTable:
     if len({table.unit for table in tables}) > 1:
         raise MocoError(f"Some tables in {root} hold images, and others their paths. Keep one kind there.")
     table = SampleTable.joined(tables).below(root)
@@ -88,7 +91,7 @@ def _joined(root: Path, tables: Sequence[SampleTable], config: Config) -> Sample
     log.info("Read %s: %s in %s.", root, counted(len(table), "sample"), some([file.name for file in table.files], 3))
     if unread := sum((Counter(file.unread) for file in table.files), Counter()):
         log.warning("Left out of %s: %s.", root, some([f"{count:,} {what}" for what, count in unread.items()], 8))
-    return _with_labels(with_paths(table) if table.unit == "line" else table, config)
+    return _with_labels(with_paths(table) if table.unit == "line" else table, config, known)
 
 
 def _names_images(path: Path, config: Config) -> bool:
@@ -118,17 +121,24 @@ def _require_meant(table: SampleTable, root: Path, images: list[str], data: Data
         )
 
 
+def _require_no_splits(tables: list[Path], images: list[str], data: Data) -> None:
+    """Tables that cannot be matched to the images may be all that says which of them are held out."""
+    held_out = [path for path in tables if split_in(path.stem, data) > TRAIN]
+    folders = sorted(set(map(posixpath.dirname, images))) if held_out else []
+    if held_out and not any(own.split > TRAIN for own in name_folders(folders, data)):
+        raise MocoError(
+            f"{held_out[0]} looks like a held-out split, but has no paths of images in columns.image. Name that "
+            "column; its paths start from the table's folder. To train on all images, set "
+            f"data.suffixes={Path(images[0]).suffix[1:]}."
+        )
+
+
 def _tables_beside(root: Path, names: list[str], images: list[str], config: Config, known: Known) -> SampleTable | None:
     """Tables of paths at the top of an image folder, unless class folders under `train/` say it all."""
-    candidates = (
-        [root / name for name in ending_in(names, _TABLES) if "/" not in name] if len(names) > len(images) else []
-    )
-    if not candidates:
+    tops = {name.partition("/")[0] for name in names if name.count("/") > 1} if len(names) > len(images) else None
+    if tops is None or any(splits_called([top], config.data) == [TRAIN] for top in tops):
         return None
-    if any(
-        splits_called([top], config.data) == [TRAIN] for top in {n.partition("/")[0] for n in names if n.count("/") > 1}
-    ):
-        return None
+    candidates = [root / name for name in ending_in(names, _TABLES) if "/" not in name]
     tables, others = [], []
     for path in candidates:
         try:
@@ -143,10 +153,16 @@ def _tables_beside(root: Path, names: list[str], images: list[str], config: Conf
         else:
             others.append(path)
     if not tables:
+        if known.rules.checks_files and not config.data.files:
+            _require_no_splits(others, images, config.data)
+        if others:
+            log.warning(
+                "%s: no labels are read, since columns.image has no paths of images from there.", some(others, 3)
+            )
         return None
     log.info("Only the images that these tables name are read. To read the whole folder, set data.suffixes.")
     leave_out(others, "with no paths of images in columns.image", "table")
-    table = _joined(root, tables, config)
+    table = _joined(root, tables, config, known)
     if known.rules.checks_files and not config.data.files:
         _require_meant(table, root, images, config.data)
     return table
@@ -192,10 +208,10 @@ def _containers(
         if found := ending_in(ending_in(names, kinds) if kinds else names, endings):
             if read is arrays.read_npy:
                 arrays.require_stacks(root, found, config.data, known.rules.checks_files)
-            leave_out(
-                [root / name for name in sorted(set(names) - set(found))], f"beside the {Path(found[0]).suffix} files"
-            )
-            return _joined(root, [read(root / name, config) for name in found], config)
+            named = ending_in(names, formats.SUFFIXES) if read is _read_paths else ()  # by these tables, most likely
+            others = sorted(set(names).difference(found, named))
+            leave_out([root / name for name in others], f"beside the {Path(found[0]).suffix} files")
+            return _joined(root, [read(root / name, config) for name in found], config, known)
     return None
 
 
@@ -211,7 +227,7 @@ def read_images(root: Path, config: Config, known: Known, plainly: bool = False)
                 f"data.root: {root} is not a folder, nor a .parquet, .tar, .npy, .npz, .csv, .tsv or .jsonl file. "
                 "If it is another archive, unpack it."
             )
-        return _joined(root, [read(root, config)], config)
+        return _joined(root, [read(root, config)], config, known)
     names = list_files(root, data)
     kinds = tuple(ending for ending in endings if ending in (*PACKED, *_TABLES) and ending != ".npy")
     images = [] if kinds else ending_in(names, endings)

@@ -307,7 +307,7 @@ def with_ids(table: SampleTable, data: Data, *columns: str) -> SampleTable:
 
 def _tables_among(names: Iterable[str]) -> list[str]:
     names = [name for name in names if not is_note(name) and not os.path.basename(name).lower().startswith("labels")]
-    return ending_in(names, SUFFIXES) or ending_in(names, (".parquet",))
+    return ending_in(names, SUFFIXES) or ending_in(names, (".parquet",)) or ending_in(names, (".json",))
 
 
 def find_tables(
@@ -329,8 +329,8 @@ def find_tables(
     found = preferred or named or names
     if not found or (not named and not data.files and len(set(map(family, found))) > 1):
         raise MocoError(
-            f"{root} has {counted(len(found), 'table')} and none named train. Set data.root to the file to read, "
-            "or choose several in data.files."
+            f"{root} has {counted(len(found), 'table')} and none named train. Give their names in "
+            "data.train_names and data.test_names, or set data.root to the file to read."
         )
     leave_out([name for name in names if name not in found and "/" in name], f"in {root}")
     read = {name.partition("/")[0] for name in found}

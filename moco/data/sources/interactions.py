@@ -15,15 +15,15 @@ from torch import Tensor
 from moco.config.schema import Config, Data
 from moco.data.content import text_keys
 from moco.data.draws import hashed, uniform
-from moco.data.evidence import family
-from moco.data.known import Known
+from moco.data.evidence import weigh
+from moco.data.known import Known, Rules
 from moco.data.notices import counted, some
 from moco.data.readers.numbers import NUMBER, numbers_in
 from moco.data.readers.tables import find_tables, read_table, with_ids
 from moco.data.source import Items, Retrieval, Seeds, Source
 from moco.data.spec import IdSpec
 from moco.data.split import split_by_time
-from moco.data.table import Contents, SampleTable, distinct
+from moco.data.table import NO_SPLIT, TRAIN, Contents, SampleTable, distinct
 from moco.errors import MocoError
 from moco.system.device import upload
 
@@ -72,19 +72,20 @@ def _require_order(table: SampleTable, order: np.ndarray, users: np.ndarray, tim
         )
 
 
-def _read(config: Config) -> tuple[SampleTable, np.ndarray]:
+def _read(config: Config, rules: Rules) -> tuple[SampleTable, np.ndarray]:
     """With the rows that count as chosen."""
     root, data = Path(config.data.root or ""), config.data
     files = find_tables(root, data, called="ratings")
-    if len(set(map(family, map(str, files)))) > 1 and not data.files:
-        raise MocoError(
-            f"{root} has {len(files)} tables, and choices are split by time. Set data.root to the file to read."
-        )
     required = (*SIDES, "time") if data.min_score is None else (*SIDES, "time", "rating")
-    table = SampleTable.joined([read_table(path, config.columns, required, ("rating",)) for path in files]).below(root)
-    table, rows = replace(table, digests=table.cell_digests()), np.arange(len(table))
+    optional = ("rating", "split") if rules.weighs_names else ("rating",)
+    table = SampleTable.joined([read_table(path, config.columns, required, optional) for path in files]).below(root)
+    declared = weigh(table, data) if rules.weighs_names else np.zeros(len(table), np.int8)
+    if (declared == NO_SPLIT).all():
+        declared[:] = TRAIN
+    table = replace(table, digests=table.cell_digests() + declared.astype(np.uint64), declared=declared)
+    rows = np.flatnonzero(declared >= 0)
     if data.min_score is not None:
-        rows = rows[numbers_in(table, "rating", data) >= data.min_score]
+        rows = rows[numbers_in(table, "rating", data)[rows] >= data.min_score]
         if not len(rows):
             raise MocoError(f"No rating reaches data.min_score={data.min_score:g}.")
         log.info(
@@ -116,12 +117,12 @@ class Interactions(Source):
     view_count = 3
 
     def __init__(self, config: Config, device: torch.device, known: Known) -> None:
-        data, (table, rows) = config.data, _read(config)
+        data, (table, rows) = config.data, _read(config, known.rules)
         chosen = with_ids(table.take(rows), data, *SIDES)
         names, columns = zip(*(distinct(chosen.column(side)) for side in SIDES))
         times = _times(chosen, data)
         order = np.lexsort((columns[1], times, columns[0]))
-        if known.rules.by_content:
+        if known.rules.by_content and not table.declared.any():
             _require_order(chosen, order, columns[0], times)
         specs = [known.resolve(IdSpec, data, side, names=names[side], width=config.model.dim) for side in (0, 1)]
         for side, spec, found in zip(SIDES, specs, names):

@@ -292,6 +292,15 @@ class Questions(_Text):
             log.warning(
                 "%s no right passage. As in trec_eval, they count as not found.", f"{unanswered:,} of them have"
             )
+        hidden = np.unique(question_of[self._right[rows] & (asked[question_of] == judged)])
+        if 2 * len(hidden) > len(asked):
+            raise table.error(
+                rows[(question_of == hidden[0]).argmax()],
+                "this question and most others have the id or the text of their right passage, and a question never "
+                "finds itself. Where questions and passages are numbered apart, give the questions' ids a prefix.",
+            )
+        if len(hidden):
+            log.warning("%s cannot find a right passage that has its own id or text.", counted(len(hidden), "question"))
         return Retrieval(
             self._tokens(questions[first_question], spec.query_prefix).items(),
             self._tokens(listed[first_passage], spec.passage_prefix).items(view=1),
