@@ -8,6 +8,7 @@ from moco.errors import MocoError
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 SMALL = 96  # pixels a side: such images are evaluated whole, and kept on the device if they fit
+Use = Literal["text", "query", "passage"]  # as in sentence-transformers' encode, encode_query and encode_document
 
 
 def usual_centre_crop(size: int) -> float:
@@ -52,6 +53,8 @@ class ImageSpec(InputSpec):
     pixels: Literal["calibrated", "stored", "pillow"] = "calibrated"
     crops: Literal["anywhere", "centre"] = "anywhere"  # where a crop lies if torchvision's attempts all fail
     rounded_centre: bool = True  # evaluation's square is rounded as in timm, and cut from resident images too
+    floor_margin: bool = False  # half an odd margin around that square is rounded down, as in transformers
+    bgr: bool = False  # the backbone reverses the bands; views, `mean` and `std` are RGB all the same
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,6 +72,17 @@ class TextSpec(InputSpec):
     dense: list[dict[str, Any]] = field(default_factory=list)  # the layers after pooling
     query_prefix: str | None = None  # None where texts are not questions and passages
     passage_prefix: str | None = None
+    prompt: str = ""  # the prefix of texts that are neither
+    pools_prefix: bool = True  # whether a prefix's tokens are pooled with the text's
+    limits: dict[str, int] = field(default_factory=dict)  # the most tokens that the model declares, by `Use`
+    truncate_dim: int | None = None  # only so many leading features are kept
+    split_special_tokens: bool = True  # "[SEP]" in a text is plain text. False leaves that to the tokeniser.
+
+    def prefix(self, use: Use) -> str:
+        return {"text": self.prompt, "query": self.query_prefix, "passage": self.passage_prefix}[use] or ""
+
+    def limit(self, use: Use) -> int:
+        return min(self.max_tokens, self.limits.get(use, self.max_tokens))
 
 
 @dataclass(frozen=True, kw_only=True)

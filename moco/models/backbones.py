@@ -13,6 +13,7 @@ from moco.data.spec import ImageSpec, InputSpec, TextSpec
 from moco.errors import MocoError
 from moco.models.hub_images import hub_model, hub_preprocessing
 from moco.models.rows import RowConv
+from moco.models.text import TextBackbone
 from moco.models.timm_models import plain_name, published_settings, timm_model, timm_name
 from moco.system.seeding import repeated, seeded
 
@@ -68,21 +69,28 @@ def _with_small_stem(model: nn.Module, name: str, channels: int) -> None:
 
 
 def _published(name: str, spec: ImageSpec, pretrained: bool) -> nn.Module:
-    if known := timm_name(name):
+    known = timm_name(name)
+    if known:
         return timm_model(known, spec.channels, spec.size, pretrained)
-    return hub_model(name, spec.channels, pretrained)
+    return hub_model(name, spec, pretrained)
 
 
 def published_preprocessing(name: str) -> dict[str, Any]:
-    """What an image model's published weights ask for, under the names of `data.*`, and the size that they know."""
-    if not (known := timm_name(name := plain_name(name))):
+    """The fields of an `ImageSpec` that an image model's published weights ask for, with the size that they know.
+
+    Where we cannot do what they ask, `differs` has the reason, and the `data.*` settings for the user to choose.
+    """
+    name = plain_name(name)
+    known = timm_name(name)
+    if not known:
         return hub_preprocessing(name)
     published = published_settings(known)
-    return {key: published[key] for key in ("mean", "std", "interpolation")} | {
-        "size": published["input_size"][-1],
-        "centre_crop": min(1.0, published["crop_pct"]),
-        "squash": published["crop_mode"] != "center",  # also for the few that pad: both keep the whole image
-    }
+    _, height, width = published["input_size"]
+    found = {key: published[key] for key in ("mean", "std", "interpolation")}
+    found |= {"size": width, "centre_crop": published["crop_pct"], "squash": published["crop_mode"] != "center"}
+    if published["crop_mode"] == "border" or published["crop_pct"] > 1 or height != width:
+        found["differs"] = "padded or oblong inputs, which moco does not make.", ("centre_crop",)
+    return found
 
 
 def create_backbone(
@@ -99,9 +107,7 @@ def create_backbone(
     if part and part.traits.input in (kind, None) and kind != "text":
         model = _registered(part, spec, options or {})
     elif isinstance(spec, TextSpec) and not part:
-        from moco.models.text import TextBackbone
-
-        return TextBackbone(name, pretrained, spec.pooling, spec.dense)
+        return TextBackbone(name, pretrained, spec.pooling, spec.dense, spec.truncate_dim)
     elif isinstance(spec, ImageSpec) and not part:
         model = _published(plain_name(name), spec, pretrained)
     else:

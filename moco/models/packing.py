@@ -16,13 +16,6 @@ _AFTER_PADDING = {
 _WIDTHS = 32  # a row's width is a multiple of it: each new shape costs a CPU's matrix library time and memory
 
 
-def first_position(model: Any) -> int | None:
-    """What the model calls a text's first position. None: it is not known to give packed texts the same states."""
-    if model.config.model_type not in _AFTER_PADDING or getattr(model.config, "is_decoder", False):
-        return None
-    return model.embeddings.padding_idx + 1 if _AFTER_PADDING[model.config.model_type] else 0
-
-
 def starts(lengths: np.ndarray, width: int) -> np.ndarray:
     """Where each text begins, in rows of `width` laid end to end: longest first, into the first row with room."""
     used, found = np.zeros_like(lengths), np.empty_like(lengths)
@@ -33,7 +26,7 @@ def starts(lengths: np.ndarray, width: int) -> np.ndarray:
     return found
 
 
-def packed_states(model: Any, tokens: Tensor, lengths: np.ndarray, first: int) -> Tensor:
+def packed_states(model: Any, tokens: Tensor, lengths: np.ndarray) -> Tensor:
     """The states (N, L, F) of tokens (N, L) that are padded on the right. Those of padding mean nothing."""
     width, device = tokens.shape[1] + -tokens.shape[1] % _WIDTHS, tokens.device
     texts, positions = np.nonzero(np.arange(tokens.shape[1]) < lengths[:, None])
@@ -44,8 +37,27 @@ def packed_states(model: Any, tokens: Tensor, lengths: np.ndarray, first: int) -
     text, position = upload(layout, device).view(2, -1, width)
     apart = (text[:, :, None] != text[:, None])[:, None]
     mask = torch.zeros(apart.shape, device=device).masked_fill_(apart, torch.finfo(torch.float32).min)
+    first = model.embeddings.padding_idx + 1 if _AFTER_PADDING[model.config.model_type] else 0
     states = model(input_ids=tokens[text, position], position_ids=position + first, attention_mask=mask)
     origins = np.zeros(tokens.shape, dtype=np.int64)
     origins[texts, positions] = places
     rows = states.last_hidden_state.flatten(0, 1)
     return rows.index_select(0, upload(origins.ravel(), device)).unflatten(0, tokens.shape)
+
+
+@torch.no_grad()
+def can_pack(model: Any) -> bool:
+    """Whether packed texts get the states of padded ones. A trial decides, since releases of transformers differ."""
+    if model.config.model_type not in _AFTER_PADDING or getattr(model.config, "is_decoder", False):
+        return False
+    tokens = torch.arange(4, 10, device=model.device).view(2, 3) % model.config.vocab_size
+    training = model.training
+    try:
+        with torch.autocast(model.device.type, enabled=False):
+            apart = model.eval()(input_ids=tokens).last_hidden_state
+            packed = packed_states(model, tokens, np.array([3, 3]))
+    except (ValueError, RuntimeError):  # it takes no mask of pairs of tokens
+        return False
+    finally:
+        model.train(training)
+    return bool((packed - apart).norm() <= 0.01 * apart.norm())

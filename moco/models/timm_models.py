@@ -32,7 +32,8 @@ def timm_name(name: str) -> str | None:
     folder = Path(name, "config.json").is_file()
     if name.startswith(_SOURCES) or ("/" not in name and (timm.is_model(name) or not folder)):
         return name
-    if (about := model_json(name, "config.json")) is None:
+    about = model_json(name, "config.json", "image")
+    if not isinstance(about, dict):
         hint = suggestion(name, [f"timm/{known}" for known in timm.list_pretrained() if name.startswith("timm/")])
         raise MocoError(f"model.backbone={name} is neither a folder with a config.json nor a model on the hub.{hint}")
     return _SOURCES[folder] + name if "architecture" in about else None

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from moco.config import plugins, registry
 from moco.config.parse import as_saved, from_saved
-from moco.data.sources.tokens import load_tokenizer
 from moco.data.spec import ImageSpec, InputSpec, TextSpec, spec_from
 from moco.errors import MocoError, first_line
 from moco.models.backbones import blank_input, create_backbone
@@ -42,14 +41,12 @@ def _export_folder(trained: Trained, out: Path) -> None:
     if not isinstance(tower.backbone, TextBackbone) or not isinstance(spec, TextSpec):
         raise MocoError(f"{out} must end in .safetensors. Only a model of text alone is exported as a folder.")
     head = tower.head if config.eval.layer == "head" else nn.Identity()
-    tokenizer, most = load_tokenizer(config.model.backbone)
-    limit, prefixes = min(spec.max_tokens, most), {}
-    if spec.query_prefix is not None:
-        prefixes = {"query": spec.query_prefix, "passage": spec.passage_prefix or ""}
+    name, similarity = config.model.backbone, config.method.similarity
     try:
         with TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as partial:
-            (folder := Path(partial, out.name)).mkdir()
-            write_sentence_folder(folder, tower.backbone, head, tokenizer, limit, prefixes, config.method.similarity)
+            folder = Path(partial, out.name)
+            folder.mkdir()
+            write_sentence_folder(folder, tower.backbone, head, name, spec, similarity, config.data.prompted)
             require_new(out)
             folder.rename(out)
     except (OSError, SafetensorError) as error:
@@ -89,7 +86,8 @@ def load_backbone(path: str | Path) -> nn.Module:
     Its `preprocessing` describes the input that it was trained on.
     """
     plugins.load()
-    weights, metadata = read_export(path := Path(path))
+    path = Path(path)
+    weights, metadata = read_export(path)
     description = description_in(metadata, path)
     from_saved(description["config"])
     spec = spec_from(description["inputs"][description["side"]])
@@ -101,9 +99,8 @@ def stock_backbone(
     name: str, config: dict[str, Any], spec: InputSpec, weights: dict[str, Tensor], origin: Path
 ) -> nn.Module:
     """As its own library builds it, with plain BatchNorm. `config` is as a run saves it."""
-    options = (
-        config.get(name) if (part := registry.find("model.backbone", name)) and part.options.model_fields else None
-    )
+    part = registry.find("model.backbone", name)
+    options = config.get(name) if part and part.options.model_fields else None
     model = stock_model(create_backbone(name, spec, small_stem=config["model"]["small_stem"], options=options))
     if any(map(nn.parameter.is_lazy, model.parameters())):
         model(blank_input(spec))

@@ -13,7 +13,8 @@ from moco.data.spec import ImageSpec, InputSpec, TextSpec
 from moco.errors import MocoError
 from moco.models.backbones import check_foreign, create_backbone, published_preprocessing
 from moco.models.batchnorm import freeze_statistics
-from moco.models.sentence_layout import read_layout
+from moco.models.sentence_folder import Layout, read_layout, require_as_library
+from moco.models.text import TextBackbone
 from moco.models.timm_models import plain_name
 from moco.runs import checkpoint
 from moco.runs.weights import Weights, load_exactly, read_export, read_weights, stock_model
@@ -28,7 +29,7 @@ def backbone_name(config: Config, inputs: Sequence[InputSpec], side: int) -> str
 
 
 def _network(name: str) -> str | None:
-    """A hub's or a folder's name says nothing of it."""
+    """The architecture that a name stands for. None for a hub's or a folder's name, which does not say."""
     name = plain_name(name)
     return None if {":", "/"} & set(name) or Path(name).is_dir() else _SAME_NETWORK.get(name, name.partition(".")[0])
 
@@ -50,7 +51,7 @@ def require_as_trained(weights: Weights, model: Model, spec: InputSpec, origin: 
 
 
 def _patch_side(backbone: nn.Module) -> int:
-    """Of the patches that a ViT cuts without padding. 1 for any other network."""
+    """The side of a ViT's patches, if it cuts them without padding. 1 for any other network."""
     embedding = getattr(backbone, "patch_embed", None)
     if hasattr(getattr(backbone, "embeddings", None), "patch_embeddings"):  # as transformers names it
         embedding = backbone.get_submodule("embeddings.patch_embeddings")
@@ -69,8 +70,8 @@ def _require_whole_patches(backbone: nn.Module, name: str, size: int) -> None:
         )
 
 
-def _load_dense(layers: nn.Module, name: str) -> None:
-    for layer, folder in zip(layers.children(), read_layout(name).dense):
+def _load_dense(layers: nn.Module, name: str, layout: Layout) -> None:
+    for layer, folder in zip(layers.children(), layout.dense):
         if path := model_file(name, f"{folder}/model.safetensors"):
             load_exactly(layer, read_export(path)[0], path)
         elif path := model_file(name, f"{folder}/pytorch_model.bin"):
@@ -80,7 +81,7 @@ def _load_dense(layers: nn.Module, name: str) -> None:
 
 
 @torch.no_grad()
-def _unit_gains(backbone: nn.Module) -> None:
+def _reset_zeroed_batchnorm(backbone: nn.Module) -> None:
     for layer in backbone.modules():
         if isinstance(layer, nn.BatchNorm2d) and layer.affine and not layer.weight.any():
             layer.weight.fill_(1)
@@ -101,15 +102,19 @@ def start_backbone(config: Config, inputs: Sequence[InputSpec], side: int, initi
     if part and part.foreign:
         check_foreign(backbone, spec, str(part))
     if warm:
-        require_as_trained(weights := read_weights(warm), model, spec, warm)
+        weights = read_weights(warm)
+        require_as_trained(weights, model, spec, warm)
         load_exactly(stock_model(backbone), weights.tensors, warm)
     elif initialise and not pretrained and spec.kind == "image":
         if "/" in name:
             log.warning("%s starts from random weights. For its published ones, set model.pretrained=true.", name)
         if not model.zero_gains:
-            _unit_gains(backbone)
-    elif pretrained and isinstance(spec, TextSpec) and spec.dense:
-        _load_dense(backbone.get_submodule("model.after_pooling"), name)
+            _reset_zeroed_batchnorm(backbone)
+    elif pretrained and isinstance(spec, TextSpec) and isinstance(backbone, TextBackbone):
+        layout = read_layout(name)
+        if spec.dense:
+            _load_dense(backbone.model.after_pooling, name, layout)
+        require_as_library(backbone, name, spec, layout)
     if initialise and isinstance(spec, ImageSpec):
         _require_whole_patches(backbone, name, spec.size)
     if model.freeze_statistics and side == 0:

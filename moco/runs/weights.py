@@ -82,14 +82,17 @@ def _official_backbone(tensors: dict[str, Tensor], arch: Any) -> dict[str, Any]:
 
 def official_weights(state: dict[str, Any], path: Path) -> Weights:
     for prefix, method in _OFFICIAL.items():
-        if found := under(state.get("state_dict", state), prefix):
-            model, spec = _official_backbone(found, state.get("arch")), _PHOTOGRAPHS
-            if listed := under(found, "net."):
-                parts = ((key.partition("."), value) for key, value in listed.items())
-                found = {f"{_DEMO_PARTS.get(part, part)}.{rest}": value for (part, _, rest), value in parts}
-                model, spec = {"small_stem": True} | model, _DEMO
-            tensors = {key: value for key, value in found.items() if not key.startswith(("fc.", "head."))}
-            return Weights(tensors, model, spec, method)
+        found = under(state.get("state_dict", state), prefix)
+        if not found:
+            continue
+        model, spec = _official_backbone(found, state.get("arch")), _PHOTOGRAPHS
+        demo = under(found, "net.")
+        if demo:
+            parts = ((key.partition("."), value) for key, value in demo.items())
+            found = {f"{_DEMO_PARTS.get(part, part)}.{rest}": value for (part, _, rest), value in parts}
+            model, spec = {"small_stem": True} | model, _DEMO
+        tensors = {key: value for key, value in found.items() if not key.startswith(("fc.", "head."))}
+        return Weights(tensors, model, spec, method)
     raise MocoError(f"{path} holds no query encoder: no tensor is named module.encoder_q.* or module.base_encoder.*.")
 
 

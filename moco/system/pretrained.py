@@ -47,8 +47,10 @@ def from_pretrained(loader: str, name: str, kind: str = "text", **options: Any) 
         return getattr(transformers, loader).from_pretrained(name, trust_remote_code=False, **options)
 
 
-def whole_model(loader: str, name: str, settings: Any, pretrained: bool, kind: str = "text") -> Any:
-    """In float32. Published weights must cover every tensor but the pooler's."""
+def whole_model(
+    loader: str, name: str, settings: Any, pretrained: bool, kind: str = "text", optional: str = "pooler."
+) -> Any:
+    """In float32. Published weights must cover every tensor, except those whose names begin with `optional`."""
     import transformers
 
     if not pretrained:
@@ -58,20 +60,24 @@ def whole_model(loader: str, name: str, settings: Any, pretrained: bool, kind: s
         loader, name, kind, config=settings, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
     )
     unloaded = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
-    if unloaded := sorted(key for key in unloaded if not key.startswith("pooler.")):
+    unloaded = sorted(key for key in unloaded if not key.startswith(optional))
+    if unloaded:
         others = sorted(found["unexpected_keys"])
+        hint = f" It has {len(others)} others ({', '.join(others[:4])})." if others else ""
         raise MocoError(
             f"The {kind} model {name} has no fitting weights for {len(unloaded)} tensors ({', '.join(unloaded[:4])}), "
-            "which would start at random." + f" It has {len(others)} others ({', '.join(others[:4])})." * bool(others)
+            f"which would start at random.{hint}"
         )
     return model
 
 
-def model_json(name: str, file: str) -> dict[str, Any] | None:
-    """One of an image model's files of settings, if it has it."""
-    path = model_file(name, file, "image")
-    with loading(name, "image"):
-        return dict(json.loads(path.read_bytes())) if path else None
+def model_json(name: str, file: str, kind: str = "text") -> Any:
+    """One of a model's files of settings, or None if it has no such file."""
+    path = model_file(name, file, kind)
+    try:
+        return json.loads(path.read_bytes()) if path else None
+    except (OSError, ValueError) as error:
+        raise MocoError(f"The {kind} model {name} could not be loaded: {file} is damaged ({error}).") from error
 
 
 def model_file(name: str, file: str, kind: str = "text") -> Path | None:

@@ -142,6 +142,70 @@ def test_a_classifiers_vit_gives_its_class_token_at_any_size_and_a_resnet_its_po
     assert published_preprocessing("hub").items() >= {"squash": False, "centre_crop": 0.875}.items()
 
 
+PROCESSORS = {
+    "old DeiT": {"feature_extractor_type": "DeiTFeatureExtractor", "do_center_crop": True, "size": 40, "crop_size": 32},
+    "MobileViT": {"image_processor_type": "MobileViTImageProcessor", "size": 37, "crop_size": 32},
+    "LeViT": {"image_processor_type": "LevitImageProcessor", "size": 32, "crop_size": 32},
+    "PoolFormer": {"image_processor_type": "PoolFormerImageProcessor", "size": 32, "crop_size": 32},
+    "EfficientNet": {"image_processor_type": "EfficientNetImageProcessor", "size": 32, "rescale_offset": True},
+    "unscaled": {"image_processor_type": "ViTImageProcessor", "size": 32, "rescale_factor": 1 / 127.5},
+}
+
+
+@pytest.mark.parametrize("kind", PROCESSORS)
+def test_a_model_reads_what_its_own_processor_would_give_it(kind):
+    stock = save(transformers.Dinov2Model(transformers.Dinov2Config(**SHAPE)), **PROCESSORS[kind])
+    image_folder(Path("images"), each=11, size=(45, 70))
+    image = Image.open("images/train/blue/0.png")
+    expected = transformers.AutoImageProcessor.from_pretrained("hub")(image, return_tensors="pt").pixel_values
+    built = trainer("data.name=folder data.root=images data.size=32 model.backbone=hub model.pretrained=true")
+    backbone, seen = built.learner.method.encoder.tower(0).backbone.eval(), []
+    backbone.embeddings.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    features = backbone(built.learner.planner.source.images.plain(np.arange(1)))
+    torch.testing.assert_close(seen[0], expected, atol=0.02 * expected.abs().max().item(), rtol=0)
+    assert F.cosine_similarity(features, stock(expected).pooler_output).item() > 0.9999
+
+
+def test_reversed_bands_outlast_an_export_and_a_warm_start():
+    stock = save(transformers.Dinov2Model(transformers.Dinov2Config(**SHAPE)), **PROCESSORS["MobileViT"])
+    run("data.rgb=true data.size=32 model.backbone=hub model.pretrained=true train.lr=0 train.steps=1 out=run")
+    assert main(["export", "run", "out.safetensors"]) == 0
+    warm = trainer("data.rgb=true data.size=32 model.backbone=hub model.weights=run").learner.method.encoder
+    images = torch.rand(2, 3, 32, 32)
+    for backbone in (load_backbone("out.safetensors"), warm.tower(0).backbone.eval()):
+        torch.testing.assert_close(backbone(images), stock(images.flip(1)).pooler_output)
+
+
+@pytest.mark.parametrize("bands", [1, 5])
+def test_a_model_of_other_bands_brings_their_mean_and_deviation(bands):
+    mean, std = np.linspace(0.1, 0.5, bands).tolist(), [0.25] * bands
+    save(transformers.ViTModel(transformers.ViTConfig(num_channels=bands, **SHAPE)), image_mean=mean, image_std=std)
+    found = published_preprocessing("hub")
+    assert found["mean"] + found["std"] == pytest.approx(mean + std) and "differs" not in found
+
+
+def test_convnext_squashes_from_384_pixels_on():
+    save(transformers.ResNetModel(transformers.ResNetConfig(depths=[1], hidden_sizes=[8])), size=384, crop_pct=0.875)
+    assert published_preprocessing("hub").items() >= {"size": 384, "squash": True, "centre_crop": 1}.items()
+
+
+@pytest.mark.parametrize("kind", ["oblong", "padded", "unknown", "timm"])
+def test_preprocessing_that_we_cannot_follow_is_refused_until_the_user_chooses(kind, capsys):
+    processors = {
+        "oblong": {"size": {"height": 32, "width": 48}, "do_center_crop": False},
+        "padded": {"size": {"shortest_edge": 24}, "crop_size": 32},
+        "unknown": {"image_processor_type": "NoSuchImageProcessor"},
+    }
+    if kind == "timm":
+        publish(crop_mode="border")
+    else:
+        save(transformers.Dinov2Model(transformers.Dinov2Config(**SHAPE)), **processors[kind])
+    layer = f"model.backbone={'tiny' if kind == 'timm' else 'hub'} model.pretrained=true data.size=32"
+    assert "data.centre_crop." in refused(capsys, "train", *words(layer))
+    built = trainer(layer, "data.centre_crop=1 data.mean=0.5 data.std=0.5")
+    assert built.learner.planner.source.inputs[0].centre_crop == 1
+
+
 def test_a_model_with_neither_pooler_nor_class_token_gives_its_mean():
     stock, images = save(transformers.IJepaModel(transformers.IJepaConfig(**SHAPE))), torch.randn(2, 3, 48, 48)
     expected = stock(images).last_hidden_state.mean(1)

@@ -24,7 +24,8 @@ def backbone_and_inputs(kind):
 @pytest.mark.parametrize("kind", [*_AFTER_PADDING, "albert"])
 def test_packing_changes_neither_features_nor_gradients(kind):
     backbone, inputs = backbone_and_inputs(kind)
-    shapes, results = [], []
+    shapes, results, packs = [], [], backbone._packs
+    assert packs == (kind in _AFTER_PADDING) or kind == "mpnet"  # early releases of transformers 5 refuse its mask
     backbone.model.register_forward_pre_hook(
         lambda _, __, named: shapes.append(named["input_ids"].shape), with_kwargs=True
     )
@@ -33,7 +34,21 @@ def test_packing_changes_neither_features_nor_gradients(kind):
         learnt = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
         results.append([features, *torch.autograd.grad(features.sin().sum(), learnt)])
     torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
-    assert shapes == [(2, 32) if kind in _AFTER_PADDING else (8, 20), (8, 20)]
+    assert shapes == [(2, 32) if packs else (8, 20), (8, 20)]
+
+
+@pytest.mark.parametrize("fault", ["refuses", "ignores"])
+def test_a_model_that_cannot_take_the_mask_is_padded(fault):
+    def without_mask(model, given, named):
+        if "position_ids" not in named:
+            return None
+        if fault == "refuses":
+            raise ValueError("Wrong shape for attention_mask")
+        return given, named | {"attention_mask": None}
+
+    backbone, inputs = backbone_and_inputs("mpnet")
+    backbone.model.register_forward_pre_hook(without_mask, with_kwargs=True)
+    torch.testing.assert_close(backbone.train()(inputs), backbone.eval()(inputs))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -38,8 +38,9 @@ def write(path, content):
 def sentence_model(pooling, *more):
     kinds = ["Transformer", "Pooling", *more]
     paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(kinds) if index)]
-    write("modules.json", [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in zip(paths, kinds)])
-    write("1_Pooling/config.json", pooling)
+    types = [kind if "." in kind else f"sentence_transformers.models.{kind}" for kind in kinds]
+    write("modules.json", [{"name": str(i), "path": paths[i], "type": kind} for i, kind in enumerate(types)])
+    write("1_Pooling/config.json", {"word_embedding_dimension": 16} | pooling)
     write("2_Dense/config.json", {"in_features": 16, "out_features": 4, "activation_function": "torch.nn.Tanh"})
     save_file(DENSE, "model/2_Dense/model.safetensors")
 
@@ -146,6 +147,8 @@ def test_prompts_and_unknown_modules_are_refused_at_the_start(layers, capsys):
     trainer(*layers, "data.prompted=true")
     sentence_model({"pooling_mode": "mean"}, "LSTM")
     assert "the modules Transformer, Pooling, LSTM" in refused(capsys, "train", *words(*layers))
+    sentence_model({"pooling_mode": "mean"}, "elsewhere.Dense")
+    assert "Pooling, elsewhere.Dense" in refused(capsys, "train", *words(*layers))
     write("modules.json", {"no": "list"})
     assert "damaged" in refused(capsys, "train", *words(*layers))
 
@@ -155,3 +158,11 @@ def test_the_share_of_texts_that_are_cut_is_said(layers, caplog):
     assert "2 of 4 texts (50%) are cut at 8 tokens, which data.max_tokens" in caplog.text
     assert tokens_of(["cat " * 600], "model", 8192).lengths() == [512] and "all that model reads" in caplog.text
     assert recipes.load("sbert", {"data.root": "."}).data.max_tokens >= 128
+
+
+@pytest.mark.parametrize(("kind", "most"), [("roberta", 18), ("mpnet", 18), ("longformer", 18), ("bert", 20)])
+def test_the_limit_is_what_the_positions_allow_where_the_tokeniser_states_none(kind, most, layers):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "attention_window": 4}
+    transformers.AutoConfig.for_model(kind, vocab_size=20, max_position_embeddings=20, **sizes).save_pretrained("model")
+    inputs = tokens_of(["cat " * 30], "model", 64)(np.arange(1))
+    assert inputs.shape[1] == most and TextBackbone("model", False, ["mean"]).eval()(inputs).isfinite().all()

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from moco.data.draws import subset
-from moco.data.source import HEAD, PADDING, TAIL, WORD, Items
+from moco.data.source import HEAD, PADDING, PREFIX, TAIL, WORD, Items
+from moco.data.spec import TextSpec, Use
 from moco.errors import MocoError
 from moco.system.device import upload
-from moco.system.pretrained import from_pretrained
+from moco.system.pretrained import from_pretrained, whole_model
 from moco.system.ticker import Ticker
 
 log = logging.getLogger("moco")
@@ -34,18 +35,17 @@ class Texts:
 
     cells: pa.ChunkedArray
     rows: np.ndarray
-    prefix: str = ""
 
     @classmethod
-    def of(cls, texts: Sequence[str] | pa.ChunkedArray, prefix: str = "") -> "Texts":
+    def of(cls, texts: Sequence[str] | pa.ChunkedArray) -> "Texts":
         cells = texts if isinstance(texts, pa.ChunkedArray) else pa.chunked_array([pa.array(texts, pa.string())])
-        return cls(cells, np.arange(len(cells)), prefix)
+        return cls(cells, np.arange(len(cells)))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, ids: np.ndarray) -> list[str]:
-        return [self.prefix + self.cells[row].as_py() for row in self.rows[ids].tolist()]
+        return [self.cells[row].as_py() for row in self.rows[ids].tolist()]
 
     def sizes(self) -> np.ndarray:
         return pc.binary_length(self.cells).to_numpy()[self.rows]
@@ -83,69 +83,100 @@ def _around_entities(offsets: np.ndarray, spans: Sequence[Span], limit: int) -> 
     return kept, roles[kept]
 
 
+def _readable_tokens(model: str, settings: Any, stated: int) -> int:
+    """`stated` is the tokeniser's limit, which is huge where it has none."""
+    positions = getattr(settings, "max_position_embeddings", None) or 0  # none, or -1, where there is no limit
+    if not 0 < positions <= stated:
+        return stated
+    with torch.device("meta"):
+        layers = whole_model("AutoModel", model, settings, pretrained=False)
+    # RoBERTa and its kin number their positions from the padding token's id onwards.
+    table = getattr(getattr(layers, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return positions if padding is None else positions - padding - 1
+
+
 def load_tokenizer(model: str) -> tuple[Any, int]:
-    """With the most tokens that the model can read."""
+    """The tokeniser, and the most tokens that the model can read."""
     settings = from_pretrained("AutoConfig", model)
     tokenizer = from_pretrained("AutoTokenizer", model, config=settings)
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:  # what transformers makes up in want of a vocabulary
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:  # what transformers makes up without a vocabulary
         raise MocoError(f"The text model {model} has no tokeniser's files, so every word would be unknown.")
-    positions = getattr(settings, "max_position_embeddings", None) or 0  # none, or -1, where there is no limit
-    return tokenizer, min(tokenizer.model_max_length, positions) if positions > 0 else tokenizer.model_max_length
+    return tokenizer, _readable_tokens(model, settings, tokenizer.model_max_length)
 
 
 class Tokenizer:
-    def __init__(self, model: str, limit: int, device: torch.device) -> None:
-        self._tokenizer, self._most = load_tokenizer(model)
-        self.model, self.limit, self.device = model, min(limit, self._most), device
+    """A model's tokeniser, with the prefixes and limits of a `TextSpec`."""
+
+    def __init__(self, model: str, spec: TextSpec, device: torch.device) -> None:
+        self._tokenizer, self._readable = load_tokenizer(model)
+        self.model, self.spec, self.device = model, spec, device
         self.padding = self._tokenizer.pad_token_id or 0
         self._dtype = np.uint16 if len(self._tokenizer) <= 1 << 16 else np.int32
-        self._turn = threading.Lock()  # each call sets the tokeniser's truncation
+        self._lock = threading.Lock()  # each call sets the tokeniser's truncation
 
-    def _split(self, texts: list[str], **options: Any) -> Any:
-        with self._turn:
-            return self._tokenizer(
-                texts, split_special_tokens=True, return_attention_mask=False, return_token_type_ids=False, **options
-            )
+    def limit(self, use: Use) -> int:
+        return min(self.spec.limit(use), self._readable)
 
-    def encode(self, texts: list[str], spans: Sequence[Sequence[Span]] | None = None) -> _Ragged:
-        roles = None
+    def _split(self, texts: list[str], use: Use, **options: Any) -> Any:
+        prefix = self.spec.prefix(use)
+        options |= {"return_attention_mask": False, "return_token_type_ids": False}
+        if self.spec.split_special_tokens:
+            options["split_special_tokens"] = True
+        with self._lock:
+            return self._tokenizer([prefix + text for text in texts], **options)
+
+    def _prefix_length(self, use: Use) -> int:
+        """As sentence-transformers counts it: with the opening token, and without the closing one."""
+        ids = self._split([""], use)["input_ids"][0]
+        return len(ids) - (ids[-1] in self._tokenizer.all_special_ids)
+
+    def encode(self, texts: list[str], use: Use, spans: Sequence[Sequence[Span]] | None = None) -> _Ragged:
+        limit, roles = self.limit(use), None
         if spans is None:
-            ids = self._split(texts, truncation=True, max_length=self.limit)["input_ids"]
+            ids = self._split(texts, use, truncation=True, max_length=limit)["input_ids"]
+            if self.spec.prefix(use) and not self.spec.pools_prefix:
+                places = np.concatenate([np.arange(len(own)) for own in ids])
+                roles = np.where(places < self._prefix_length(use), PREFIX, WORD).astype(np.uint8)
         else:
-            encoded = self._split(texts, return_offsets_mapping=True)
-            marked = [
-                _around_entities(np.array(own), two, self.limit) for own, two in zip(encoded["offset_mapping"], spans)
-            ]
+            encoded = self._split(texts, use, return_offsets_mapping=True)
+            marked = [_around_entities(np.array(own), two, limit) for own, two in zip(encoded["offset_mapping"], spans)]
             ids = [np.array(whole)[kept] for whole, (kept, _) in zip(encoded["input_ids"], marked)]
             roles = np.concatenate([own for _, own in marked])
         return _Ragged(np.fromiter(chain.from_iterable(ids), self._dtype), np.fromiter(map(len, ids), np.int64), roles)
 
-    def warn_of_cuts(self, texts: Texts, lengths: np.ndarray, rows: np.ndarray) -> None:
+    def warn_of_cuts(self, texts: Texts, use: Use, lengths: np.ndarray, rows: np.ndarray) -> None:
         """`lengths` are those of these rows, in tokens."""
-        full = rows[lengths == self.limit]
+        limit = self.limit(use)
+        full = rows[lengths == limit]
         probed = full[subset(len(full), 4 * _AT_ONCE)]
         if not len(probed):
             return
-        longer = self._split(texts.take(probed), truncation=True, max_length=self.limit + 1)["input_ids"]
-        share = np.mean([len(ids) > self.limit for ids in longer]) * len(full) / len(rows)
+        longer = self._split(texts.take(probed), use, truncation=True, max_length=limit + 1)["input_ids"]
+        share = np.mean([len(ids) > limit for ids in longer]) * len(full) / len(rows)
         if share:
-            advice = f"all that {self.model} reads" if self.limit == self._most else "data.max_tokens can raise"
+            exact = len(probed) == len(full) and len(rows) == len(texts)
+            at_most = limit in (self._readable, self.spec.limits.get(use))
             log.warning(
                 "%s%d of %d texts (%.3g%%) are cut at %d tokens, which %s.",
-                *("" if len(probed) == len(full) and len(rows) == len(texts) else "About ", round(share * len(texts))),
-                *(len(texts), 100 * share, self.limit, f"is {advice}" if self.limit == self._most else advice),
+                *("" if exact else "About ", round(share * len(texts)), len(texts), 100 * share, limit),
+                f"is all that {self.model} reads" if at_most else "data.max_tokens can raise",
             )
 
 
 class Tokens:
     """Row i is text i as (L, 2): token ids and roles. Nothing is tokenised until it is asked for."""
 
-    def __init__(self, texts: Texts, tokenizer: Tokenizer, spans: Sequence[Sequence[Span]] | None = None) -> None:
+    def __init__(
+        self, texts: Texts, tokenizer: Tokenizer, spans: Sequence[Sequence[Span]] | None = None, use: Use = "text"
+    ) -> None:
         self.texts, self.tokenizer, self.spans = texts, tokenizer, spans
+        spec = tokenizer.spec  # only a retriever tells questions from passages
+        self.use: Use = "text" if spec.query_prefix is None and spec.passage_prefix is None else use
         self.by_batch = bool(texts.sizes().sum() > _KEPT_BYTES)
 
     def _encode(self, rows: np.ndarray) -> _Ragged:
-        return self.tokenizer.encode(self.texts.take(rows), self.spans and [self.spans[row] for row in rows])
+        return self.tokenizer.encode(self.texts.take(rows), self.use, self.spans and [self.spans[row] for row in rows])
 
     @cached_property
     def kept(self) -> tuple[_Ragged | None, int]:
@@ -156,11 +187,12 @@ class Tokens:
             parts.append(self._encode(rows[start : start + _AT_ONCE]))
             ticker.advance(_AT_ONCE)
         lengths = np.concatenate([part.lengths for part in parts])
-        self.tokenizer.warn_of_cuts(self.texts, lengths, rows)
+        self.tokenizer.warn_of_cuts(self.texts, self.use, lengths, rows)
         if self.by_batch:
-            return None, self.tokenizer.limit
-        roles = np.concatenate([part.roles for part in parts]) if self.spans else None  # type: ignore[misc]
-        return _Ragged(np.concatenate([part.ids for part in parts]), lengths, roles), int(lengths.max(initial=1))
+            return None, self.tokenizer.limit(self.use)
+        ids, roles = [part.ids for part in parts], [part.roles for part in parts if part.roles is not None]
+        kept = _Ragged(np.concatenate(ids), lengths, np.concatenate(roles) if roles else None)
+        return kept, int(lengths.max(initial=1))
 
     def on_host(self, rows: np.ndarray) -> np.ndarray:
         kept, width = self.kept

@@ -64,14 +64,15 @@ def draw_boxes(seeds: np.ndarray, height: Any, width: Any, augment: Augment, any
 
 
 def centre_window(height: int, width: int, spec: ImageSpec) -> tuple[list[int], list[int]]:
-    """For evaluation: the shape to resize to, and the view's top left corner in it, rounded as in timm."""
+    """For evaluation: the shape to resize to, and the view's top left corner in it."""
     short = math.floor(spec.size / spec.centre_crop)
     shape = [short if spec.squash else short * side // min(height, width) for side in (height, width)]
-    return shape, [round((side - spec.size) / 2) for side in shape]
+    rounded = math.floor if spec.floor_margin else round
+    return shape, [rounded((side - spec.size) / 2) for side in shape]
 
 
 def needing_rgb(augment: Augment) -> str:
-    """The settings in use that other bands go without."""
+    """The augmentations in use that are left out where the bands are not RGB."""
     used = {
         "saturation": augment.jitter * augment.saturation,
         "hue": augment.jitter * augment.hue,
@@ -184,7 +185,7 @@ class Augmenter:
         return views
 
     def plain(self, images: Tensor, cropped: bool = False) -> Tensor:
-        """For evaluation."""
+        """The view for evaluation: resized, cut to its centre unless `cropped` already, and normalised."""
         views, size, mode = images / 255, self.size, self.spec.interpolation
         shape, (top, left) = [size, size], (0, 0)
         if self.spec.rounded_centre and not cropped:
