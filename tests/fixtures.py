@@ -48,8 +48,9 @@ def text_model(folder, dropout=0.1):
 
 def tokens_of(texts, model, limit):
     from moco.data.sources.tokens import Texts, Tokenizer, Tokens
+    from moco.data.spec import TextSpec
 
-    return Tokens(Texts.of(texts), Tokenizer(str(model), limit, torch.device("cpu")))
+    return Tokens(Texts.of(texts), Tokenizer(str(model), TextSpec(max_tokens=limit), torch.device("cpu")))
 
 
 def make_everything(root: Path):

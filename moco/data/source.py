@@ -16,7 +16,7 @@ from moco.data.spec import InputSpec
 from moco.data.table import Splits
 
 log = logging.getLogger("moco")
-PADDING, WORD, HEAD, TAIL = range(4)  # the roles of tokens
+PADDING, WORD, HEAD, TAIL, PREFIX = range(5)  # the roles of tokens; a PREFIX is read but not pooled
 Seeds = Mapping[int, np.ndarray]  # for each wanted view, one seed a sample
 Draws = dict[str, Any]  # arrays with a row for each sample: NumPy's on the host, tensors in the step
 

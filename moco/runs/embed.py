@@ -75,10 +75,12 @@ def _series(trained: Trained, path: Path) -> Named:
 def _texts(trained: Trained, path: Path, gallery: bool) -> Named:
     config, side = trained.config, len(trained.inputs) - 1
     spec = _spec(trained, TextSpec, side)
-    tokenizer = Tokenizer(backbone_name(config, trained.inputs, side), spec.max_tokens, trained.device)
+    tokenizer = Tokenizer(backbone_name(config, trained.inputs, side), spec, trained.device)
     if spec.entities:
         table = read_table(path, config.columns, RELATION)
         return relation_tokens(table, tokenizer).items(), table.texts("text")
+    if spec.query_prefix is not None and not holds_lines(path, config.columns):  # a table of passages alone
+        gallery |= has_column(path, config.columns.second) and not has_column(path, config.columns.text)
     if side and path.suffix.lower() != ".txt":
         cells = read_table(path, config.columns, ("caption",)).column("caption")
     elif gallery and (holds_lines(path, config.columns) or has_column(path, config.columns.second)):
@@ -86,8 +88,8 @@ def _texts(trained: Trained, path: Path, gallery: bool) -> Named:
     else:
         table = read_sentences(path, config)
         cells = table.column("second" if gallery and table.has("second") else "text")
-    prefix = (spec.passage_prefix if gallery else spec.query_prefix) or ""
-    return Tokens(Texts.of(cells, prefix), tokenizer).items(view=side), cells.to_pylist()
+    tokens = Tokens(Texts.of(cells), tokenizer, use="passage" if gallery else "query")
+    return tokens.items(view=side), cells.to_pylist()
 
 
 def _ids(trained: Trained, path: Path) -> list[Named]:

@@ -16,6 +16,7 @@ from moco.data.readers.recordings import in_order, read_recording
 from moco.data.readers.tables import read_table
 from moco.data.sources.text import RELATION, relation_tokens
 from moco.data.sources.tokens import Tokenizer
+from moco.data.spec import TextSpec
 from moco.data.tasks import plan_tasks
 from moco.errors import MocoError
 from moco.evaluation.continual import forgetting
@@ -134,7 +135,8 @@ def test_the_description_method_is_its_plain_function(data):
 def test_entities_are_marked_as_whole_words_and_survive_truncation(data):
     def tokenised(*row):
         write_csv(Path("f.csv"), [RELATION, row])
-        return relation_tokens(read_table(Path("f.csv"), Columns(), RELATION), Tokenizer(str(data / "bert"), 12, CPU))
+        tokenizer = Tokenizer(str(data / "bert"), TextSpec(max_tokens=12), CPU)
+        return relation_tokens(read_table(Path("f.csv"), Columns(), RELATION), tokenizer)
 
     first = np.arange(1)
     assert tokenised("cats like Cat food, cat", "cat", "cat food").texts.take(first) == [

@@ -62,7 +62,7 @@ class Captions(Source):
         spec = known.resolve(TextSpec, data, side=1)
         self.inputs, tokenizer = (
             [self._images.augmenter.spec, spec],
-            Tokenizer(config.model.text_backbone, spec.max_tokens, device),
+            Tokenizer(config.model.text_backbone, spec, device),
         )
         self._captions = Tokens(Texts.of(train.column("caption")), tokenizer)
         if not len(held_out):

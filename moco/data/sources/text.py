@@ -23,7 +23,7 @@ from moco.data.readers.beir import is_beir, read_beir
 from moco.data.readers.tables import SUFFIXES, has_column, holds_lines, read_lines, read_table, read_tables, with_ids
 from moco.data.source import Items, Retrieval, Seeds, Similarity, Source
 from moco.data.sources.tokens import Span, Texts, Tokenizer, Tokens
-from moco.data.spec import TextSpec
+from moco.data.spec import TextSpec, Use
 from moco.data.split import scores_of, scoring_enough, split
 from moco.data.table import TRAIN, Contents, SampleTable, Splits, distinct, filled
 from moco.errors import MocoError
@@ -110,17 +110,17 @@ class _Text(Source):
 
     def _open(self, **fixed: object) -> TextSpec:
         spec = self._known.resolve(TextSpec, self._config.data, **fixed)  # type: ignore[arg-type]
-        self.inputs, self._tokenizer = [spec], Tokenizer(self._config.model.backbone, spec.max_tokens, self._device)
+        self.inputs, self._tokenizer = [spec], Tokenizer(self._config.model.backbone, spec, self._device)
         return spec
 
-    def _tokens(self, cells: np.ndarray, prefix: str | None = None) -> Tokens:
+    def _tokens(self, cells: np.ndarray, use: Use = "text") -> Tokens:
         """The cells of a corpus are numbered after the table's."""
         columns = [self._table.cells[name] for name in self._names]
         columns += [
             corpus.cells["second"] for corpus in self._table.companions if "second" in corpus.cells.column_names
         ]
         pool = pa.chunked_array([chunk for column in columns for chunk in column.chunks], pa.string())
-        return Tokens(Texts(pool, cells, prefix or ""), self._tokenizer)
+        return Tokens(Texts(pool, cells), self._tokenizer, use=use)
 
     def _negatives(self, splits: Splits) -> list[np.ndarray]:
         """One for every training row, if any has one. Where the data has none, any training passage takes its place."""
@@ -146,10 +146,10 @@ class _Text(Source):
             cells = np.where(given, cells, self._cells("second", drawn))
         return [cells]
 
-    def _hold(self, views: list[np.ndarray], prefixes: Sequence[str | None] = (None, None)) -> None:
+    def _hold(self, views: list[np.ndarray], uses: Sequence[Use] = ("text", "text")) -> None:
         """`views` are the cells of each."""
         self.size = len(views[0])
-        self.columns = [self._tokens(cells, prefixes[min(view, 1)]) for view, cells in enumerate(views)]
+        self.columns = [self._tokens(cells, uses[min(view, 1)]) for view, cells in enumerate(views)]
         if len(views) > 1:
             self.view_count = len(views)
             if self._known.rules.by_content:
@@ -236,14 +236,14 @@ class Questions(_Text):
         super().__init__(config.model_copy(update={"data": data}), device, known, (*_PAIR, "negative"))
         self.splits = splits = split(table, self._identify, data, known, "pairs", filter_by_score=True)
         views = [*(self._cells(name, splits.train) for name in _PAIR), *self._negatives(splits)]
-        spec = self._open(measure=lambda given: TextSpec(**{"query_prefix": "", "passage_prefix": ""} | given))
-        self._hold(views, (spec.query_prefix, spec.passage_prefix))
+        self._open(measure=lambda given: TextSpec(**{"query_prefix": "", "passage_prefix": ""} | given))
+        self._hold(views, ("query", "passage"))
         if self.content is not None:  # where each question has one right passage, equal content says it all
             pairs = np.unique(self.content[:, 0] * (self.content.max() + 1) + self.content[:, 1])
             answers = np.stack(np.divmod(pairs, self.content.max() + 1), 1)
             self.answers = answers if (answers[1:, 0] == answers[:-1, 0]).any() else None
         if len(splits.scored):
-            self.benchmark = self._search(splits.scored, spec)
+            self.benchmark = self._search(splits.scored)
 
     def _identify(self, table: SampleTable) -> SampleTable:
         """Questions and right passages are content. A wrong passage is only kept from being a negative in training."""
@@ -264,7 +264,7 @@ class Questions(_Text):
             table, contents=contents, extras=extras, skipped=np.flatnonzero(unusable & (table.declared == TRAIN))
         )
 
-    def _search(self, rows: np.ndarray, spec: TextSpec) -> Retrieval:
+    def _search(self, rows: np.ndarray) -> Retrieval:
         """Each text is known by its content, or in BEIR's layout by its id. A question never finds itself."""
         table, after = self._table, self._keys.size
         corpus = table.companions[0].cells if table.companions else pa.table({"second": pa.array([], pa.string())})
@@ -293,8 +293,8 @@ class Questions(_Text):
                 "%s no right passage. As in trec_eval, they count as not found.", f"{unanswered:,} of them have"
             )
         return Retrieval(
-            self._tokens(questions[first_question], spec.query_prefix).items(),
-            self._tokens(listed[first_passage], spec.passage_prefix).items(view=1),
+            self._tokens(questions[first_question], "query").items(),
+            self._tokens(listed[first_passage], "passage").items(view=1),
             pairs[self._right[rows]],
             excluded=np.stack(np.intersect1d(asked, known, return_indices=True)[1:], 1),
             judged=(pairs, self._grades[rows]),
