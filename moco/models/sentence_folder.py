@@ -134,7 +134,9 @@ def _library_embeddings(name: str, spec: TextSpec, uses: list[Use]) -> Tensor | 
     """Of the probes, for each use in turn. None where the library is absent, or cannot run the model."""
     if not find_spec("sentence_transformers"):
         return None
-    logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
+    its_log = logging.getLogger("sentence_transformers")
+    level = its_log.level
+    its_log.setLevel(logging.ERROR)
     try:
         with silenced(), seeded(0):
             options = {"device": "cpu", "local_files_only": True, "model_kwargs": {"dtype": torch.float32}}
@@ -144,6 +146,8 @@ def _library_embeddings(name: str, spec: TextSpec, uses: list[Use]) -> Tensor | 
     except Exception as error:
         log.warning("sentence-transformers cannot run %s, so nothing is compared with it: %s", name, first_line(error))
         return None
+    finally:
+        its_log.setLevel(level)
     return torch.from_numpy(np.concatenate(found))
 
 
