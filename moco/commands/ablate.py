@@ -9,7 +9,6 @@ from moco.commands.sweep import check_launch_options, declare_launch_options
 def declare(parser: ArgumentParser) -> None:
     add_settings(parser, "RECIPE | key=value", "a recipe first, then settings; seed=0,1,2,3,4 for other seeds")
     declare_launch_options(parser)
-    parser.add_argument("--metric", metavar="NAME", help="the score to compare, such as recall_at_1")
     parser.set_defaults(trial=None)
 
 

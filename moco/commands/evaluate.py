@@ -35,7 +35,7 @@ def run(options: Namespace) -> None:
 
         score_published(str(place.absolute()) if place.exists() else options.target, overrides)
     elif (place / MANIFEST).is_file():
-        from moco.studies.sweep.rescore import rescore
+        from moco.studies.sweep.scoring import rescore
 
         rescore(place, overrides)
     else:

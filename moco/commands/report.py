@@ -1,4 +1,4 @@
-"""Print the results of runs and sweeps, and write report.html and figures/."""
+"""Print the results of runs and sweeps, and write report.html, results.csv, results.tex and figures/."""
 
 from argparse import ArgumentParser, Namespace
 

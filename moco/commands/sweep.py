@@ -1,4 +1,4 @@
-"""Train every combination of some values, and compare."""
+"""Train every combination of some values, or a random draw of them, and compare."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -11,6 +11,7 @@ def declare_launch_options(parser: ArgumentParser) -> None:
     parser.add_argument("--reuse", action="store_true", help="copy finished trials from the sweeps beside this one")
     parser.add_argument("--jobs", type=int, metavar="N", help="run N trials at once")
     parser.add_argument("--nproc", type=int, metavar="N", help="give each trial N processes")
+    parser.add_argument("--metric", metavar="NAME", help="the score that ranks the trials, such as recall_at_1")
 
 
 def check_launch_options(options: Namespace) -> None:

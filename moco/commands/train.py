@@ -15,9 +15,10 @@ def declare(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     recipe, rest = split_recipe(options.settings)
-    config = recipes.load(recipe, overrides := from_words(rest))
+    overrides = from_words(rest)
+    config = recipes.load(recipe, overrides)
     check_launch(config, process_count())
     from moco.runs.train import train
-    from moco.studies.sweep.agent import for_agent
+    from moco.studies.sweep.plan import for_agent
 
     train(for_agent(config, recipe, overrides))

@@ -1,5 +1,6 @@
 """The files of a run folder."""
 
+import itertools
 import json
 import os
 import shutil
@@ -29,6 +30,13 @@ class RunFolder:
         self.details_file, self.best = self.path / "details.json", self.path / "best.pt"
         self.log_file, self.failure_file = self.path / "train.log", self.path / "failure.txt"  # of a sweep's trial
 
+    @staticmethod
+    def of_checkpoint(path: Path) -> "RunFolder | None":
+        """The run whose checkpoint this file is."""
+        folder = RunFolder(path.parent)
+        is_checkpoint = path in (folder.checkpoint, folder.best) or path.match("step-*.pt")
+        return folder if is_checkpoint and path.is_file() and folder.config_file.is_file() else None
+
     def kept_at(self, step: int) -> Path:
         return self.path / f"step-{step:06d}.pt"
 
@@ -40,20 +48,29 @@ class RunFolder:
     def status(self) -> str:
         if self.finished:
             return "finished"
-        return "failed" if self.failure_file.exists() else "unfinished" if self.checkpoint.exists() else "waiting"
+        if self.failure_file.exists():
+            return "failed"
+        return "unfinished" if self.checkpoint.exists() else "waiting"
 
     def config(self) -> Config:
         if not self.config_file.is_file():
             raise MocoError(f"{self.path} is not a run folder: it has no config.yaml.")
         return validate(recipes.read(self.config_file) | {"out": str(self.path)})
 
+    def _require_no_foreign_files(self, wanted: Config) -> None:
+        """The names of a run's files are its own once it has begun. A config.yaml alone may be the user's recipe."""
+        if self.config_file.exists() and (self.metrics_file.exists() or self.checkpoint.exists()):
+            return
+        paths = [self.metrics_file, self.checkpoint, self.summary_file, self.details_file, self.path / "trained_on.npz"]
+        if wanted.train.keep:
+            paths += [self.best, *self.path.glob("step-*.pt")]
+        for path in filter(os.path.lexists, paths):
+            raise MocoError(f"{path} exists, but is from no run in this folder. Move it, or choose another `out`.")
+
     def saved_config(self, wanted: Config) -> Config | None:
         """The settings of the run that is here already, if any. Another experiment's are refused."""
+        self._require_no_foreign_files(wanted)
         if not self.config_file.exists():
-            ours = [self.metrics_file, self.checkpoint, self.summary_file, self.details_file]
-            kept = [self.best, *self.path.glob("step-*.pt")] if wanted.train.keep else []
-            for path in filter(Path.exists, ours + kept):
-                raise MocoError(f"{path} exists, but no config.yaml says what run it is from. Choose another `out`.")
             return None
         saved = self.config()
         if changed := differences(saved, wanted):
@@ -68,13 +85,21 @@ class RunFolder:
 
     def write_config(self, saved: Row) -> None:
         text = yaml.safe_dump({"format": FORMAT, **saved}, sort_keys=False, allow_unicode=True)
-        if (
-            self.config_file.exists()
-            and not self.checkpoint.exists()
-            and self.config_file.read_bytes() != text.encode()
-        ):
-            shutil.copy(self.config_file, self.path / "config.given.yaml")  # the user's own, with its comments
+        if self.config_file.exists() and not self.checkpoint.exists():
+            given = self.config_file.read_bytes()
+            if given != text.encode():
+                self._keep_given_config(given)
         write_text(self.config_file, text)
+        self.metrics_file.touch()
+
+    def _keep_given_config(self, given: bytes) -> None:
+        """The user's own file, with its comments, under the first name that is free."""
+        for number in itertools.count(1):
+            path = self.path / ("config.given.yaml" if number == 1 else f"config.given-{number}.yaml")
+            if not os.path.lexists(path):
+                shutil.copy(self.config_file, path)
+            if path.is_file() and path.read_bytes() == given:
+                return
 
     def append(self, row: Row) -> None:
         try:

@@ -7,7 +7,7 @@ from moco.config.schema import Config
 from moco.runs.export import export
 from moco.runs.folder import Row, RunFolder
 from moco.runs.progress import Display, describe_scores
-from moco.runs.remote import Remote
+from moco.runs.remote import WandbLogger
 from moco.runs.sheets.neighbours import neighbours_sheet
 from moco.runs.sheets.views import views_sheet
 from moco.training.step import Learner
@@ -19,22 +19,22 @@ class Recorder:
     def __init__(self, config: Config, folder: RunFolder, first_step: int, steps: int, saved: Row) -> None:
         self.config, self.folder = config, folder
         folder.rewind_metrics(saved.get("metrics_bytes", 0))
-        self.remote = Remote(config, folder.path, saved.get("wandb_id"))
-        if self.remote.id != saved.get("wandb_id"):  # as under a sweep agent, whose new run lacks the rows so far
+        self.wandb = WandbLogger(config, folder.path, saved.get("wandb_id"))
+        if self.wandb.id != saved.get("wandb_id"):  # as under a sweep agent, whose new run lacks the rows so far
             for row in folder.rows():
-                self.remote.log(row)
+                self.wandb.log(row)
         self.display = Display(first_step, steps)
 
     def record(self, row: Row, scores: Row) -> None:
         self.folder.append(row | scores)
-        self.remote.log(row | scores)
+        self.wandb.log(row | scores)
         self.display.show(row)
         if scores:
             log.info("step %d%s  %s", row["step"], "" if row["step"] else " (untrained)", describe_scores(scores))
 
     def show_views(self, learner: Learner) -> None:
         if "views" in self.config.wandb.upload:
-            self.remote.sheet("views", lambda: views_sheet(self.config, learner))
+            self.wandb.sheet("views", lambda: views_sheet(self.config, learner))
 
     def publish(self, learner: Learner) -> None:
         """Once the run is finished and saved."""
@@ -45,13 +45,13 @@ class Recorder:
 
         if "neighbours" in self.config.wandb.upload:
             source, encoder = learner.planner.source, learner.method.encoder
-            self.remote.sheet("neighbours", lambda: neighbours_sheet(self.config, source, encoder.eval()))
+            self.wandb.sheet("neighbours", lambda: neighbours_sheet(self.config, source, encoder.eval()))
         if "export" in self.config.wandb.upload:
-            self.remote.model(write)
+            self.wandb.model(write)
 
     def state_dict(self) -> Row:
-        return {"metrics_bytes": self.folder.sync_metrics(), "wandb_id": self.remote.id}
+        return {"metrics_bytes": self.folder.sync_metrics(), "wandb_id": self.wandb.id}
 
     def close(self, summary: Row | None) -> None:
         self.display.close()
-        self.remote.finish(summary, failed=summary is None)
+        self.wandb.finish(summary, failed=summary is None)

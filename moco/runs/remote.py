@@ -76,13 +76,13 @@ def _options(config: Config, folder: Path, run_id: str | None, job_type: str, pr
     return unopposed | {"quiet": preferred["quiet"]} | {name: value for name, value in chosen.items() if value}
 
 
-class Remote:
+class WandbLogger:
     def __init__(self, config: Config, folder: Path, run_id: str | None = None, job_type: str = "train") -> None:
         self.id, self._run, self._offline = run_id or new_id(), None, False
         wanted = config.wandb.mode
         if wanted == "disabled" or (wanted == "auto" and os.environ.get("WANDB_MODE", "").lower() == "disabled"):
             return  # without the time that importing wandb takes
-        with self._tolerating():
+        with self._closing_on_failure():
             preferred = _preferences()
             mode = _mode(wanted, preferred.get("mode", "auto"))
             if mode != "disabled":
@@ -99,16 +99,16 @@ class Remote:
         run.define_metric("*", step_metric="step")
 
     @contextmanager
-    def _tolerating(self) -> Iterator[None]:
+    def _closing_on_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            log.warning("W&B failed (%s). The run goes on, and its folder has every metric.", first_line(error))
+            log.warning("W&B failed (%s). The run continues, and its folder has every metric.", first_line(error))
             self.finish(failed=True)
 
     @contextmanager
-    def _trying(self, name: str) -> Iterator[None]:
-        """The metrics still go up where an extra does not."""
+    def _warning_on_failure(self, name: str) -> Iterator[None]:
+        """A failed upload of a picture or a model leaves the logging of metrics alone."""
         try:
             yield
         except Exception as error:
@@ -116,14 +116,14 @@ class Remote:
 
     def log(self, row: Row) -> None:
         if self._run:
-            with self._tolerating():
+            with self._closing_on_failure():
                 self._run.log(row)
 
     def table(self, name: str, rows: list[Row], columns: list[str]) -> None:
         if self._run:
             import wandb
 
-            with self._tolerating():
+            with self._closing_on_failure():
                 self._run.log(
                     {name: wandb.Table(columns=columns, data=[[row.get(c) for c in columns] for row in rows])}
                 )
@@ -132,7 +132,7 @@ class Remote:
         if self._run:
             import wandb
 
-            with self._trying(name):
+            with self._warning_on_failure(name):
                 self._run.log({name: wandb.Image(drawn(make()))})
 
     def model(self, write: Callable[[Path], None]) -> None:
@@ -140,7 +140,7 @@ class Remote:
         if self._run:
             import wandb
 
-            with self._trying("export"), tempfile.TemporaryDirectory() as folder:
+            with self._warning_on_failure("export"), tempfile.TemporaryDirectory() as folder:
                 write(Path(folder))
                 artifact = wandb.Artifact(re.sub(r"[^\w.-]", "_", f"backbone-{self.id}", flags=re.ASCII), "model")
                 artifact.add_dir(folder, skip_cache=True)
@@ -150,7 +150,7 @@ class Remote:
         run: Any = self._run
         self._run = None
         if run:
-            with self._tolerating():
+            with self._closing_on_failure():
                 if self._offline:
                     log.info("To upload this W&B log: wandb sync %s", shlex.quote(str(Path(run.dir).parent)))
                 run.summary.update(summary or {})
@@ -161,7 +161,7 @@ def answer_agent(config: Config, folder: RunFolder) -> None:
     """A sweep agent waits for the metric of the run that it made, also when the folder needs no more training."""
     if os.environ.get("WANDB_SWEEP_ID"):
         rows, summary = folder.rows(), folder.summary()
-        remote = Remote(config, folder.path)
+        logger = WandbLogger(config, folder.path)
         for row in rows:
-            remote.log(row)
-        remote.finish({name: value for name, value in summary.items() if name != "format"})
+            logger.log(row)
+        logger.finish({name: value for name, value in summary.items() if name != "format"})

@@ -1,4 +1,4 @@
-"""How a run's evaluations compare with each other: which is the best, and whether the last is below the first."""
+"""A run's evaluations against each other: which checkpoints to keep, and whether it ended below its start."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,14 +6,9 @@ from pathlib import Path
 from moco.config.schema import Config
 from moco.errors import MocoError
 from moco.runs.folder import Row, RunFolder
+from moco.runs.scores import configured_scores, known_scores, ranking_scores
 
-
-def _deciding_score(config: Config) -> tuple[str, int] | None:
-    """The name of the first metric's main score, and the sign of better."""
-    for part in config.metric_parts:
-        if name := part.name if part.foreign else part.traits.score:
-            return name, -1 if part.traits.lower_is_better else 1
-    return None
+DECLINE = "This run ended worse than it began"
 
 
 def require_keepable(config: Config, split: str | None) -> None:
@@ -26,54 +21,96 @@ def require_keepable(config: Config, split: str | None) -> None:
         )
     if "best" in keep and split != "validation":
         raise MocoError("train.keep=best must not choose on the test split. Set data.held_out=validation.")
-    if "best" in keep and not _deciding_score(config):
+    if "best" in keep and not configured_scores(config):
         raise MocoError("train.keep=best needs a metric that ranks encoders, such as eval.metrics=knn.")
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A run that extends another has its best among the steps from `first_step` on."""
+class Evaluations:
+    """The score that ranks a run's checkpoints, at each evaluated step."""
 
+    config: Config
+    name: str
+    by_step: dict[int, float]
+    first_step: int  # above 0 in a run that extends another, whose rows it has taken over
+
+    @staticmethod
+    def of(config: Config, rows: list[Row], first_step: int = 0) -> "Evaluations":
+        names = ranking_scores([config], {name for row in rows for name in row})
+        if not names or config.continual.tasks:  # there, each evaluation is of other classes
+            return Evaluations(config, "", {}, first_step)
+        name = names[0]
+        return Evaluations(config, name, {row["step"]: row[name] for row in rows if name in row}, first_step)
+
+    def _best_of(self, steps: list[int]) -> int:
+        """Of equals, the first."""
+        sign = known_scores()[self.name].sign
+        return max(steps, key=lambda step: sign * self.by_step[step])
+
+    @property
+    def _own_steps(self) -> list[int]:
+        return [step for step in self.by_step if step >= self.first_step]
+
+    def best_checkpoint(self) -> Row:
+        """The summary's entries for best.pt."""
+        if not self._own_steps or "best" not in self.config.train.keep:
+            return {}
+        step = self._best_of(self._own_steps)
+        return {"best_step": step, f"best_{self.name}": self.by_step[step]}
+
+    def files_to_keep(self, folder: RunFolder, step: int) -> list[Path]:
+        """Where the checkpoint of an evaluated step is copied."""
+        paths = []
+        if "evaluations" in self.config.train.keep:
+            paths.append(folder.kept_at(step))
+        if self.best_checkpoint().get("best_step") == step:
+            paths.append(folder.best)
+        return paths
+
+    def decline(self) -> str | None:
+        """A warning, if the last score is worse than this run's first or that of the run which it extends."""
+        if not self._own_steps:
+            return None
+        last = self._own_steps[-1]
+        start = self._best_of([last, self._own_steps[0], min(self.by_step)])
+        if start == last:
+            return None
+        before, now = self.by_step[start], self.by_step[last]
+        return f"{DECLINE}: {self.name} was {before:.2f} at step {start}, and is {now:.2f} now. {self._advice()}"
+
+    def _advice(self) -> str:
+        model, images = self.config.model, self.config.data_part.traits.input == "image"
+        if images and (model.pretrained or model.weights) and not (model.freeze_statistics or self.first_step):
+            return "The adapt recipe is made for starting weights."
+        return f"Try a lower train.{'lr' if self.config.train.backbone_lr is None else 'backbone_lr'}."
+
+
+def finished_decline(config: Config, rows: list[Row], summary: Row) -> str | None:
+    """The warning of a finished run, also one from before summaries had `ended_below_start`."""
+    if not summary:
+        return None
+    warning = Evaluations.of(config, rows).decline()
+    if not warning and summary.get("ended_below_start") and config.train.extend:
+        warning = f"{DECLINE}: it scores below {config.train.extend}, which it extends."
+    if warning and "best_step" in summary:
+        warning += f" Its best.pt is from step {summary['best_step']}."
+    return warning
+
+
+@dataclass(frozen=True)
+class Standing:  # TEMPORARY
     config: Config
     folder: RunFolder
     first_step: int
 
-    def _scored(self) -> tuple[str, int, list[Row]]:
-        deciding = None if self.config.continual.tasks else _deciding_score(self.config)  # each task is scored apart
-        name, sign = deciding or ("", 1)
-        return name, sign, [row for row in self.folder.rows() if name in row and row["step"] >= self.first_step]
+    def _now(self) -> Evaluations:
+        return Evaluations.of(self.config, self.folder.rows(), self.first_step)
 
     def best(self) -> Row:
-        """For the summary. Of equals, the earliest."""
-        name, sign, rows = self._scored()
-        if not rows or "best" not in self.config.train.keep:
-            return {}
-        row = max(rows, key=lambda row: sign * row[name])
-        return {"best_step": row["step"], f"best_{name}": row[name]}
+        return self._now().best_checkpoint()
 
     def to_keep(self, step: int) -> list[Path]:
-        """The further files for the state of an evaluated step."""
-        each = [self.folder.kept_at(step)] if "evaluations" in self.config.train.keep else []
-        return each + [self.folder.best] * (self.best().get("best_step") == step)
+        return self._now().files_to_keep(self.folder, step)
 
     def fall(self) -> str | None:
-        """In words, if the run has ended below its start."""
-        name, sign, rows = self._scored()
-        if not rows:
-            return None
-        origin = next(row for row in self.folder.rows() if name in row)  # of the run that this one extends
-        model, first, last = self.config.model, max(rows[0], origin, key=lambda row: sign * row[name]), rows[-1]
-        if sign * last[name] >= sign * first[name]:
-            return None
-        adapts = model.freeze_statistics or self.config.data_part.traits.input != "image" or self.first_step
-        advice = (
-            f"Try a lower train.{'lr' if self.config.train.backbone_lr is None else 'backbone_lr'}"
-            if adapts or not (model.pretrained or model.weights)
-            else "The adapt recipe is made for starting weights"
-        )
-        best = self.best()
-        return (
-            f"This run ended worse than it began: {name} was {first[name]:.2f} at step {first['step']}, "
-            f"and is {last[name]:.2f} now. {advice}."
-            + (f" {self.folder.best} is from step {best['best_step']}." if best else "")
-        )
+        return self._now().decline()

@@ -21,7 +21,8 @@ def make_run(path, knn, settings="", data="aaaaaaaa", steps=6):
     folder.write_config(as_saved(config("eval.metrics=knn data.held_out=validation", settings)))
     for step in {0, steps}:
         folder.append({"step": step, "knn": knn if step == steps else 50})
-    write_json(folder.summary_file, {"knn": knn, "steps": steps, "batch_size": 32, "data_fingerprint": data})
+    size = {"scored_samples": 10_000}
+    write_json(folder.summary_file, {"knn": knn, "steps": steps, "batch_size": 32, "data_fingerprint": data} | size)
 
 
 def table(path):
@@ -40,7 +41,7 @@ def test_seeds_are_grouped_across_folders_and_a_baseline_is_a_fixed_level(capsys
     make_run("published", 58, "model.backbone=resnet18", steps=0)
     output = compared(capsys, "published", "small0", "large", "small1", "small2", "./small2")
     assert re.search(r"queue.size=64 +validation +62.00 ± 2.48 +3/3", output) and "equal work" not in output
-    assert re.search(r"queue.size +128 +64 +–", output) and "resnet18, as published is lower by 12.00" in output
+    assert re.search(r"queue.size +– +64 +128", output) and "resnet18, as published against it: -12.00" in output
     assert [row["folder"] for row in table("both/results.csv")] == ["published", "small0", "small1", "small2", "large"]
     level, _, last, *_ = table("both/figures/learning.csv")
     assert (level["step"], level["mean"]) == ("", "58.0")
@@ -53,7 +54,9 @@ def test_the_gap_to_a_baseline_has_the_interval_of_the_runs(capsys):
     for seed, knn in enumerate([61, 62, 63]):
         make_run(f"run{seed}", knn, f"seed={seed}")
     output = compared(capsys, "published", "run0", "run1", "run2")
-    assert "Highest knn: run0, run1 and 1 more" in output and "is lower by 4.00 ± 2.48: beyond seed noise" in output
+    assert (
+        "Highest kNN accuracy: run0, run1 and 1 more" in output and "against it: -4.00 ± 2.83, beyond noise" in output
+    )
 
 
 def test_other_data_is_named_and_never_ranked_or_plotted_together(capsys):
@@ -61,7 +64,7 @@ def test_other_data_is_named_and_never_ranked_or_plotted_together(capsys):
     make_run("after", 90, "seed=1", data="bbbbbbbb")
     output = compared(capsys, "before", "after")
     assert "Warning: These runs read different data (digits (aaaaaa), digits (bbbbbb))" in output
-    assert "Highest" not in output and "lower by" not in output and "±" not in output
+    assert "Highest" not in output and "against it" not in output
     series = [{row["series"] for row in table(path)} for path in sorted(Path("both/figures").glob("learning*.csv"))]
     assert series == [{"before"}, {"after"}]
 
@@ -70,7 +73,10 @@ def test_the_same_data_in_two_places_is_one_and_other_ways_to_score_are_named(ca
     make_run("here", 60, "data.name=folder data.root=one")
     make_run("there", 62, "data.name=folder data.root=two eval.knn_k=5")
     output = compared(capsys, "here", "there")
-    assert "Highest knn: eval.knn_k=5" in output and "differ in eval.knn_k, which changes how they are scored" in output
+    assert (
+        "Highest kNN accuracy: eval.knn_k=5" in output
+        and "differ in eval.knn_k, which changes how they are scored" in output
+    )
     assert "data.root" not in output and "equal work" not in output
 
 
@@ -79,14 +85,14 @@ def test_a_copy_counts_once_and_a_repeat_with_another_result_stands_apart(capsys
     make_run("new/run", 65)
     shutil.copytree("old/run", "copy")
     output = compared(capsys, "old/run", "new/run", "copy")
-    assert "Highest knn: new/run" in output and "old/run is lower by 5.00" in output
+    assert "Highest kNN accuracy: new/run" in output and "old/run against it: -5.00" in output
     assert len(table("both/results.csv")) == 2
 
 
 def test_a_sweep_stands_beside_a_run_and_its_figures_are_a_column_wide(capsys):
     make_sweep({"queue.size=1": ([60, 61], {}), "queue.size=2": ([70, 72], {})})
     make_run("key=value", 65, "queue.size=4")
-    assert "queue.size=4 is lower by 6.00" in compared(capsys, "sweep", "key=value")
+    assert "queue.size=4 against it: -6.00" in compared(capsys, "sweep", "key=value")
     quality = table("both/figures/quality.csv")
     assert [(row["queue.size"], row["mean"]) for row in quality] == [("1", "60.5"), ("2", "71.0"), ("4", "65.0")]
     assert float(quality[1]["high"]) == pytest.approx(71 + 12.706, abs=1e-3)
@@ -101,12 +107,12 @@ def test_a_report_replaces_only_its_own_files(capsys):
     for name, knn in (("a", 60), ("b", 61), ("c", 62)):
         make_run(name, knn, f"queue.size={knn}")
     compared(capsys, "a", "b")
-    assert "Highest knn: queue.size=62" in compared(capsys, "a", "b", "c")
+    assert "Highest kNN accuracy: queue.size=62" in compared(capsys, "a", "b", "c")
     assert "no earlier report of these runs" in refused(capsys, "report", "a", "c", "out=both")
     assert "with a report of its own" in refused(capsys, "report", "a", "b", "out=c")
     Path("a/figures").mkdir()
     Path("a/figures/learning.pdf").write_text("mine")
-    assert main(["report", "a"]) == 0 and "No figures were saved" in capsys.readouterr().err
+    assert main(["report", "a"]) == 0 and '"Learning" was not saved' in capsys.readouterr().err
     assert Path("a/figures/learning.pdf").read_text() == "mine"
 
 

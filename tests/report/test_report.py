@@ -11,7 +11,6 @@ import pytest
 from moco.commands.main import main
 from moco.config.parse import as_saved
 from moco.runs.folder import MANIFEST, RunFolder
-from moco.studies.report.compare import Estimate
 from moco.system.formats import read_json, write_json
 from tests.helpers import config, refused, run
 
@@ -26,9 +25,8 @@ def make_sweep(arms, split="validation"):
             folder.write_config(as_saved(config(f"seed={seed} eval.metrics=knn data.held_out={split}", variant)))
             folder.append({"step": 0, "knn": 50})
             folder.append({"step": 6, "knn": knn, "loss": knn, "chance": 99, "age": 2, "drift_at_age/2": 0.1})
-            write_json(
-                folder.summary_file, {"knn": knn, "steps": 6, "batch_size": 32, "encodings_per_sample": 2} | extra
-            )
+            work = {"steps": 6, "batch_size": 32, "encodings_per_sample": 2, "scored_samples": 10_000}
+            write_json(folder.summary_file, {"knn": knn} | work | extra)
             trials[folder.path.name] = {"variant": variant, "seed": seed}
     write_json(Path("sweep", MANIFEST), {"trials": trials})
 
@@ -36,10 +34,6 @@ def make_sweep(arms, split="validation"):
 def reported(capsys, folder="sweep"):
     assert main(["report", folder]) == 0
     return capsys.readouterr().out
-
-
-def test_the_interval_is_students():
-    assert str(Estimate.of([1, 2, 3])) == "2.00 ± 2.48" and str(Estimate.of([1])) == "1.00"
 
 
 def test_ranking_is_by_quality_and_says_what_is_noise(capsys):
@@ -52,23 +46,24 @@ def test_ranking_is_by_quality_and_says_what_is_noise(capsys):
     }
     make_sweep({name: (scores, {}) for name, scores in arms.items()})
     output = reported(capsys)
-    assert "Highest knn: queue.size=2" in output and "equal work" not in output
-    verdicts = dict(re.findall(r"size=(\d) is lower by .*: (\w+)", output))
+    assert "Highest kNN accuracy: queue.size=2" in output and "equal work" not in output
+    verdicts = dict(re.findall(r"size=(\d) against it: .*, (\w+)", output))
     assert verdicts == {"3": "within", "4": "beyond", "1": "beyond", "5": "one"}
+    assert "It is better than 2 of the 4 other settings" in output
 
 
 def test_unequal_work_and_labels_are_pointed_out(capsys):
     costly = {"steps": 9, "batch_size": 64, "encodings_per_sample": 3}
     make_sweep({"queue.size=1": ([60], {}), "queue.size=2": ([61], costly), "method.name=supcon": ([90], {})})
     output = reported(capsys)
-    assert "differ in batch size and steps and encoding cost" in output and "method.name=supcon (uses labels)" in output
-    assert "Highest knn: queue.size=2" in output and "ranked apart" in output
+    assert "differ in batch size, steps and encoding cost" in output and "method.name=supcon (uses labels)" in output
+    assert "Highest kNN accuracy: queue.size=2" in output and "ranked apart" in output
 
 
 def cells(title):
     """The rows of the page's table that has this column, each as {title: text}."""
     table = next(t for t in Path("sweep/report.html").read_text().split("<table>") if f"<th>{title}</th>" in t)
-    header, *rows = (re.findall(r"<t[hd]>(.*?)</t[hd]>", row) for row in re.findall(r"<tr>(.*?)</tr>", table))
+    header, *rows = (re.findall(r"<t[hd]>(.*?)</t[hd]>", row) for row in re.findall(r"<tr>(.*?)</tr>", table, re.S))
     return [dict(zip(header, row)) for row in rows]
 
 
@@ -82,7 +77,7 @@ def test_the_tables_spread_is_the_plots(capsys):
     add_rows(0, spread=[0.8, 1.0])
     add_rows(1, spread=[0.4, 0.2])
     reported(capsys)
-    assert [row["spread"] for row in cells("spread")] == ["0.9", "0.3"]
+    assert [row["mean spread"] for row in cells("mean spread")] == ["0.9", "0.3"]
     assert [row["stored spread"] for row in cells("stored spread")] == ["0.2", "0.7"]
 
 
@@ -91,7 +86,7 @@ def test_the_worst_of_any_seed_comes_from_the_rows_and_a_stored_mean_stands(caps
     add_rows(0, gradient_cosine=[0.2, 1.0], drift=[0.1, 0.1], hard_negative_recall=[0.9, 0.7])
     add_rows(1, gradient_cosine=[1.0, 1.0], drift=[0.1, 0.6], hard_negative_recall=[0.3, 0.9])
     output, expected = reported(capsys), ["0.25 (0.6)", "0.8000 (0.2000)", "0.70 (0.30)"]
-    assert [*cells("gradient cosine (worst)")[0].values()][1:] == expected and all(c in output for c in expected)
+    assert [*cells("gradient cosine (worst)")[0].values()][1:4] == expected and all(c in output for c in expected)
     assert "gradient_cosine_worst" in Path("sweep/results.csv").read_text()
 
 
@@ -121,14 +116,14 @@ def test_logged_warnings_are_shown_once_as_text_and_a_flood_is_counted(capsys):
 def test_a_named_metric_ranks_against_the_first_one(capsys):
     make_sweep({"queue.size=1": ([60], {"linear": 80}), "queue.size=2": ([70], {"linear": 75})})
     RunFolder("sweep/trial0").metrics_file.write_text('{"step": 0, "knn": 50, "linear": 50}\n')
-    assert "Highest knn: queue.size=2" in reported(capsys)
+    assert "Highest kNN accuracy: queue.size=2" in reported(capsys)
     write_json(Path("sweep", MANIFEST), read_json(Path("sweep", MANIFEST)) | {"metric": "linear"})
-    assert "Highest linear: queue.size=1" in reported(capsys)
+    assert "Highest Linear probe accuracy: queue.size=1" in reported(capsys)
 
 
 def changes_shown():
     section = Path("sweep/report.html").read_text().partition("One change at a time")[2]
-    rows = re.findall(r"<tr>(<td>.*?)</tr>", section)
+    rows = re.findall(r"<tr>(<td>.*?)</tr>", section, re.S)
     return [[unescape(cell) for cell in re.findall(r"<td>(.*?)</td>", row)] for row in rows]
 
 
@@ -136,15 +131,15 @@ def test_a_change_is_paired_by_seed_and_shown_with_what_moved_with_it(capsys):
     make_sweep(
         {
             "queue.size=256": ([60, 70, 80], {"negatives": 256, "age": 1}),
-            "queue.size=4096": ([62, 73, 84], {"negatives": 4096, "age": 8.5}),
+            "queue.size=4096": ([66, 76.5, 87], {"negatives": 4096, "age": 8.5}),
             "negatives.mask_same_label=true": ([59, 68, 77], {"negatives": 250, "age": 1}),
         }
     )
     reported(capsys)
     larger, filtered, _ = changes_shown()
     assert larger[0] == "queue.size=256 → queue.size=4096"
-    assert larger[2:] == ["+3.00 ± 2.48", "beyond seed noise", "negatives 256 → 4,096, age 1 → 8.5"]
-    assert filtered[2:] == ["-2.00 ± 2.48", "within seed noise", "use of labels"]
+    assert larger[2:] == ["+6.50 ± 1.74", "beyond noise", "negatives 256 → 4,096, age 1 → 8.5"]
+    assert filtered[2:] == ["-2.00 ± 2.80", "within noise", "use of labels"]
 
 
 def test_only_settings_that_differ_in_one_key_are_paired_and_an_idle_key_is_named(capsys):
@@ -154,8 +149,8 @@ def test_only_settings_that_differ_in_one_key_are_paired_and_an_idle_key_is_name
     output = reported(capsys)
     assert "method.margin had no effect" in output and "queue.size had no effect" not in output
     assert [(change, context, verdict) for change, context, _, verdict, _ in changes_shown()] == [
-        ("queue.size=1 → 2", "method.margin=0.1", "within seed noise"),
-        ("queue.size=1 → 2", "method.margin=0.5", "within seed noise"),
+        ("queue.size=1 → 2", "method.margin=0.1", "within noise"),
+        ("queue.size=1 → 2", "method.margin=0.5", "within noise"),
         ("method.margin=0.1 → 0.5", "queue.size=1", "identical runs"),
         ("method.margin=0.1 → 0.5", "queue.size=2", "identical runs"),
     ]
@@ -203,7 +198,7 @@ def test_a_runs_page_fits_a_phone_and_a_desktop_in_a_real_browser(capsys, tmp_pa
         pytest.skip("needs Chromium on PATH")
     run("out=run eval.metrics=knn eval.during=1")
     reported(capsys, "run")
-    assert not re.search(r'(src|href)="(?!data:)', Path("run/report.html").read_text())
+    assert not re.search(r'src="(?!data:)|href="\w+:', Path("run/report.html").read_text())
     Path("probe.html").write_text(PROBE)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update "
     flags += "disable-sync allow-file-access-from-files dump-dom" + " no-sandbox" * (os.geteuid() == 0)

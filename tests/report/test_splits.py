@@ -19,12 +19,12 @@ def score_on_test(**knn):
 
 def test_every_output_names_the_split(capsys):
     make_sweep(ARMS)
-    assert "Highest knn: queue.size=2, 71.00 ± 12.71 on the validation split" in reported(capsys)
+    assert "Highest kNN accuracy: queue.size=2, 71.00 ± 12.71 on the validation split" in reported(capsys)
     assert {row["split"] for row in (*cells("split"), *results())} == {"validation"}
     page = Path("sweep/report.html").read_text()
     plots = dict(re.findall(r'alt="(\w+)" src="data:image/svg\+xml;base64,(.*?)"', page))
     assert all(b"validation split" in base64.b64decode(plots[name]) for name in ("Quality", "Learning"))
-    assert "<th>knn, validation split</th>" in page
+    assert "<th>kNN accuracy, validation split</th>" in page
 
 
 def test_only_the_chosen_settings_test_score_is_shown(capsys):
@@ -33,16 +33,16 @@ def test_only_the_chosen_settings_test_score_is_shown(capsys):
     assert "queue.size=2 has no test score yet" in reported(capsys) and "test_knn" not in results()[0]
     score_on_test(trial3=67)
     output = reported(capsys)
-    assert "Test knn of queue.size=2: 66.00 ± 12.71" in output
+    assert "no part in the choice, queue.size=2 scores 66.00 ± 12.71" in output
     assert [row["test_knn"] for row in results()] == ["", "", "65", "67"]
-    assert [row["test knn"] for row in cells("test knn")] == ["66.00 ± 12.71", ""]
+    assert [row["on test"] for row in cells("on test")] == ["", "66.00 ± 12.71"]
     assert "98.75" not in output + Path("sweep/report.html").read_text()
 
 
 def test_on_the_test_split_settings_are_compared_and_none_is_chosen(capsys):
     make_sweep(ARMS, "test")
     output = reported(capsys)
-    assert "queue.size=2 against queue.size=1: +10.50 ± 6.35 test knn, beyond seed noise" in output
+    assert "queue.size=2 against it: +10.50 ± 6.49, beyond noise" in output
     assert "Highest" not in output and "No setting is chosen on the test split" in output
     assert [(row["setting"], row["split"]) for row in cells("split")] == [(name, "test") for name in ARMS]
 
@@ -55,7 +55,9 @@ def test_scores_from_different_splits_are_not_compared(capsys):
 
 def test_the_split_that_was_scored_wins_over_the_one_asked_for(capsys):
     make_sweep({"queue.size=1": ([60], {}), "queue.size=2": ([70], {"split": "validation"})}, "test")
-    assert "Highest knn: queue.size=2" in reported(capsys) and {row["split"] for row in results()} == {"validation"}
+    assert "Highest kNN accuracy: queue.size=2" in reported(capsys) and {row["split"] for row in results()} == {
+        "validation"
+    }
 
 
 def test_trials_on_changed_data_are_refused_by_name(capsys):
@@ -66,4 +68,4 @@ def test_trials_on_changed_data_are_refused_by_name(capsys):
 
 def test_other_data_settings_may_give_other_data(capsys):
     make_sweep({f"data.limit={k}": ([60], {"data_fingerprint": str(k)}) for k in (64, 128)})
-    assert "Highest knn" in reported(capsys)
+    assert "Highest kNN accuracy" in reported(capsys)

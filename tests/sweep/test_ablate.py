@@ -1,6 +1,7 @@
 """`moco ablate`: what its controls are, what it concludes from given scores, and a tiny one from end to end."""
 
 import csv
+import math
 import re
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -11,13 +12,15 @@ from scipy import stats
 from moco.commands.main import main
 from moco.runs.folder import RunFolder
 from moco.runs.train import train
-from moco.studies.ablation.account import UNTRAINED, Account, equal_time
+from moco.studies.ablation.conclusion import UNTRAINED, Conclusion, equal_time
 from moco.studies.ablation.controls import Name, controls
 from moco.studies.sweep import launch
+from moco.studies.verdicts import Scores
 from tests.helpers import config, refused, take_steps, trainer, words
 from tests.methods.cases import CASES
 
 TINY = "data.size=8 train.batch_size=16 queue.size=128 data.limit=256 staleness.every=0 refresh.budget=null"
+WITHOUT_STORE = Name.PLAIN, Name.MOMENTUM, Name.TWO_VIEWS
 BASE = {0: 50.0, 1: 60.0, 2: 70.0}  # seeds differ far more than arms do, so only pairing can tell those apart
 
 
@@ -28,7 +31,7 @@ def test_the_controls_vary_count_and_age_as_they_say():
         for name, control in controls(config(*layers)).items()
     }
     counts = {name: row["negatives"] for name, row in rows.items()}
-    assert counts == dict(zip(Name, (128, 15, 15, 128, 32, 32)))
+    assert counts == dict(zip(rows, (128, 15, 15, 128, 32, 32), strict=True))
     age = rows[Name.RECIPE]["age"]
     assert rows[Name.FEWER]["age"] == age > 2 * rows[Name.YOUNGER]["age"] and rows[Name.EXACT]["age"] == 0
     assert "age" not in rows[Name.PLAIN] and "age" not in rows[Name.MOMENTUM]
@@ -41,14 +44,23 @@ def test_every_kind_of_store_has_the_controls_of_the_sum(name, caplog):
         assert "is left out" in caplog.text and Name.PLAIN not in found
         return
     assert {Name.PLAIN, Name.FEWER, Name.EXACT} <= found.keys() and not caplog.text
-    assert not found[Name.PLAIN].config.stores_features and found[Name.PLAIN].config.method.momentum == 0
+    assert not found[Name.PLAIN].config.stores_features and found[Name.PLAIN].config.method.momentum < 1e-8
     assert all(control.config.stores_features for name, control in found.items() if not name.startswith("no store"))
     assert all(config(CASES[name], control.variant).queue == control.config.queue for control in found.values())
 
 
-def paragraph(gains, timed=None, seeds=3):
-    scores = {name: {seed: BASE[seed] + gain[seed] for seed in range(seeds)} for name, gain in gains.items()}
-    return Account(scores, True, Name.RECIPE, timed or {}).paragraph("knn", "validation")
+def test_supcons_arms_that_differ_in_momentum_differ_in_nothing_else():
+    layers = TINY, "method.name=supcon method.symmetric=false"
+    found = controls(config(*layers))
+    first = {name: take_steps(trainer(*layers, found[name].variant), 1)[0] for name in WITHOUT_STORE}
+    plain, momentum, two_views = first.values()
+    assert (plain["negatives"], plain["loss"]) == (momentum["negatives"], momentum["loss"])  # before any update
+    assert two_views["negatives"] == pytest.approx(2 * plain["negatives"], rel=0.01)
+
+
+def paragraph(gains, time_shares=None, seeds=3, recipe=""):
+    scores = {name: Scores({n: BASE[n] + gain[n] for n in range(seeds)}, 10**6) for name, gain in gains.items()}
+    return "\n".join(Conclusion(scores, config(recipe), None, "knn").sentences("validation", time_shares or {}))
 
 
 GAINS = {
@@ -63,20 +75,31 @@ GAINS = {
 
 
 def test_the_paragraph_follows_from_paired_seeds_and_its_parts_add_up():
-    text = paragraph(GAINS, {Name.PLAIN: 1.02})
+    text = paragraph(GAINS, {equal_time(Name.PLAIN): 1.02})
     interval = stats.ttest_rel(GAINS[Name.FEWER], GAINS[Name.EXACT]).confidence_interval()
-    assert f"lost freshness gives -3.00 ± {(interval.high - interval.low) / 2:.2f}" in text
-    assert "The loss alone gives +5.00" in text and "the count of negatives gives +2.00" in text
-    assert "cannot tell the effect of momentum (+0.20" in text and "changes knn by +4.20" in text
-    assert 'At equal steps, the seeds cannot tell the recipe from "no store, no momentum"' in text
-    assert 'At equal time, the recipe is below "no store, no momentum" (-2.00' in text and "102%" in text
+    margin = math.hypot((interval.high - interval.low) / 2, 196 * math.sqrt((0.632 * 0.368 + 0.662 * 0.338) / 10**6))
+    assert f"From staleness: -3.00 ± {margin:.2f}, beyond noise" in text
+    assert "From the loss alone: +5.00" in text and "From the count of negatives: +2.00" in text
+    assert re.search(r"From momentum: \+0.20 ± .*within noise", text) and "split by +4.20" in text
+    assert "show an effect of the loss alone, the count of negatives and staleness." in text
+    assert re.search(r'against "no store, no momentum": -0.80 ± .*within noise', text)
+    assert 'against "no store, no momentum, equal time" (102% of its time): -2.00' in text
 
 
-def test_one_seed_a_tie_or_a_missing_control_supports_no_claim():
-    assert not re.search("gives|above|below", paragraph(GAINS, {Name.PLAIN: 1}, seeds=1))
-    assert "cannot tell the effect of the loss alone (+1.00 in every seed" in paragraph(GAINS | {Name.PLAIN: (1, 1, 1)})
+def test_a_control_that_clearly_differs_from_the_recipe_is_named_though_no_part_is_clear():
+    noisy = {UNTRAINED: (0, 0, 0), Name.PLAIN: (9, 0, 5), Name.EXACT: (1, 9, 2), Name.FEWER: (7, 2, 0)}
+    text = paragraph(noisy | {Name.RECIPE: (2, 5, 8), Name.MOMENTUM: (4, 7.1, 10)})
+    assert re.findall(r"(.*): .*beyond noise", text) == ['The recipe against "no store, momentum"']
+
+
+def test_with_labels_the_count_is_of_positives_too():
+    assert "From the count of negatives and stored positives" in paragraph(GAINS, recipe="method.name=supcon")
+
+
+def test_one_seed_or_a_missing_control_supports_no_claim():
+    assert "beyond" not in paragraph(GAINS, seeds=1)
     text = paragraph({name: gain for name, gain in GAINS.items() if name != Name.EXACT})
-    assert "no finished control for the count of negatives or lost freshness" in text
+    assert text.count("there is no finished control") == 2
 
 
 def test_the_cost_comes_first_and_bad_requests_start_nothing(capsys):
@@ -85,7 +108,7 @@ def test_the_cost_comes_first_and_bad_requests_start_nothing(capsys):
     for wrong, message in {
         "fashion_simclr": "its own control",
         "digits queue.size=8,16": "a list only for seed",
-        "digits --metric=spearman": "gives knn",
+        "digits --metric=spearman": "No trial measures spearman",
         "digits eval.metrics=geometry": "no score",
     }.items():
         assert message in refused(capsys, "ablate", *wrong.split())
@@ -110,16 +133,23 @@ def test_a_tiny_ablation_goes_on_past_a_failure_and_then_resumes(monkeypatch, ca
     layers = TINY, "train.steps=4 data.limit=64 queue.size=32 eval.metrics=prototype eval.during=0 seed=0,1 out=sweep"
     command = ["ablate", "digits", *words(*layers), "--jobs=12"]
     assert "2 of 14 trials failed" in refused(capsys, *command) and len(started) == 14
-    assert "no finished control for the count" in " ".join(Path("sweep/ablation.txt").read_text().split())
+    assert "count of negatives: there is no finished control" in " ".join(
+        Path("sweep/ablation.txt").read_text().split()
+    )
     assert [trial.config.train.steps for trial in started[12:]] == [8, 8]
 
     broken.clear()
+    Path("sweep/ablation.txt").rename("ours.txt")
+    Path("sweep/ablation.txt").write_text("mine")
+    assert "ablation.txt is in the way" in refused(capsys, *command) and len(started) == 14
+    Path("ours.txt").replace("sweep/ablation.txt")
     assert main(command) == 0 and [trial.config.refresh.policy for trial in started[14:]] == ["full"] * 2
-    text = Path("sweep/ablation.txt").read_text()
-    assert capsys.readouterr().out.endswith(text) and "which took 100% of the recipe's" in " ".join(text.split())
+    text, page = Path("sweep/ablation.txt").read_text(), Path("sweep/report.html").read_text()
+    assert all("(100% of its time)" in shown for shown in (text, page, capsys.readouterr().out))
+    assert f"<td>{Name.PLAIN}</td>" in page and "against it" not in page
     with Path("sweep/results.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert {row["split"] for row in rows} == {"validation"} and len(rows) == 14
     own = [RunFolder(Path("sweep", row["folder"])).summary() for row in rows if row["variant"] == "queue.size=32"]
     gain = sum(summary["prototype"] - summary["prototype_untrained"] for summary in own) / 2
-    assert f"changes prototype by {gain:+.2f}" in " ".join(text.split())
+    assert f"changes Prototype accuracy on the validation split by {gain:+.2f}" in " ".join(text.split())

@@ -30,7 +30,7 @@ SHOW = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ
 
 def trial_environment(monkeypatch):
     monkeypatch.setattr(launch, "_command", lambda trial, processes: SHOW)
-    _, (trial,) = plan(*read_grid(None, []), 1)
+    _, (trial,) = plan(read_grid(None, []), 1)
     launch.run_trials([trial], [{}], 1)
     return json.loads(trial.folder.log_file.read_text())
 
@@ -55,5 +55,5 @@ def test_trials_share_wandbs_group_and_tags_but_not_one_run_id(monkeypatch):
         monkeypatch.setenv(name, "theirs")
     environment = trial_environment(monkeypatch)
     assert "WANDB_RUN_ID" not in environment and environment["WANDB_TAGS"] == "theirs"
-    groups = [plan(*read_grid(None, given), 1)[1][0].config.wandb.group for given in ([], ["wandb.group=ours"])]
+    groups = [plan(read_grid(None, given), 1)[1][0].config.wandb.group for given in ([], ["wandb.group=ours"])]
     assert groups == ["theirs", "ours"]

@@ -13,7 +13,7 @@ from moco.runs.folder import MANIFEST, RunFolder
 from moco.runs.train import train
 from moco.studies.evaluate import evaluate
 from moco.studies.sweep import launch
-from moco.studies.sweep.agent import for_agent
+from moco.studies.sweep.plan import for_agent
 from moco.system.formats import write_json
 from tests.helpers import image_folder, refused, words
 from tests.sweep.test_sweep import planned, results
@@ -54,7 +54,7 @@ def test_a_sweep_chooses_on_validation_and_tests_its_choice_once(capsys):
     assert {RunFolder(f"sweep/{row['folder']}").config().data.held_out for row in rows} == {"validation"}
     best = max((rows[:2], rows[2:]), key=lambda arm: sum(float(row["knn"]) for row in arm))
     assert [row for row in rows if row["test_knn"]] == best and len(list(Path("sweep").glob("*/eval-*.json"))) == 2
-    assert f"Test knn of train.lr={best[0]['train.lr']}" in output
+    assert f"no part in the choice, train.lr={best[0]['train.lr']} scores" in output
     assert "Scoring" not in swept(capsys, *arguments) and results() == rows
     alone = evaluate(Path("sweep", best[0]["folder"]), {"data.held_out": "test", "eval.metrics": "knn"})
     assert float(best[0]["test_knn"]) == alone["knn"] != float(best[0]["knn"])
@@ -63,7 +63,7 @@ def test_a_sweep_chooses_on_validation_and_tests_its_choice_once(capsys):
 def test_an_array_tests_only_when_its_last_trial_has_ended(capsys):
     arguments = words("queue.size=16,32 eval.metrics=knn eval.during=0 out=sweep")
     assert "no test score yet" in swept(capsys, *arguments, "--trial=0")
-    assert "Test knn of" in swept(capsys, *arguments, "--trial=1")
+    assert "On the test split" in swept(capsys, *arguments, "--trial=1")
 
 
 def test_a_split_that_the_user_names_is_kept(capsys):
@@ -158,3 +158,12 @@ def test_a_study_of_transport_keeps_its_folders():
         planned("momentum")[1][-1].folder.path
         == root / "method.momentum=0.999_refresh.policy=transport_seed=2-ccb76f33"
     )
+
+
+def test_later_scores_on_changed_data_are_marked_and_printed_without_the_old_tables(capsys):
+    image_folder(Path("images"), ("train", "val"))
+    swept(capsys, *words(IMAGES))
+    Path("images/val/red/3.png").unlink()
+    assert main(["eval", "sweep", "eval.metrics=prototype"]) == 0
+    assert "prototype (on changed data)" in results()[0] and "prototype" not in results()[0]
+    assert "untrained" not in capsys.readouterr().out

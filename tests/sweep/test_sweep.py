@@ -10,9 +10,8 @@ import wandb
 from moco.commands.main import main
 from moco.config import recipes
 from moco.runs.folder import RunFolder
-from moco.studies.sweep.grid import read_grid
+from moco.studies.sweep.grid import ranking_metric, read_grid
 from moco.studies.sweep.launch import slot_environments
-from moco.studies.sweep.metric import named_metric
 from moco.studies.sweep.plan import plan
 from tests.helpers import ROOT, finish, refused, start, wait_until, words
 
@@ -23,7 +22,7 @@ def results(folder="sweep"):
 
 
 def planned(first, *rest):
-    return plan(*read_grid(first, rest), 1)
+    return plan(read_grid(first, rest), 1)
 
 
 def test_a_killed_sweep_continues_and_a_new_value_runs_alone(capsys):
@@ -98,7 +97,7 @@ def test_a_wandb_file_gives_the_trials_of_the_command_line(capsys):
 def test_a_sweep_files_metric_ranks_also_in_a_later_report(capsys):
     Path("s.yaml").write_text("metric: {name: linear}\nparameters: {method.temperature: {values: [0.1, 0.5]}}")
     assert main(["sweep", "s.yaml", *words("eval.metrics=[knn,linear] eval.during=0 out=sweep")]) == 0
-    best = f"Highest linear: .*, {max(float(row['linear']) for row in results()):.2f}"
+    best = f"Highest Linear probe accuracy: .*, {max(float(row['linear']) for row in results()):.2f}"
     assert re.search(best, capsys.readouterr().out)
     loser, winner = sorted(results(), key=lambda row: float(row["linear"]))
     assert loser["linear"] == winner["linear"] or (winner["test_linear"] and not loser["test_linear"])
@@ -108,9 +107,9 @@ def test_a_sweep_files_metric_ranks_also_in_a_later_report(capsys):
 @pytest.mark.parametrize(
     ("metric", "message"),
     [
-        ("{name: linear}", "no trial measures its metric, linear. Add linear to eval.metrics"),
+        ("{name: linear}", "No trial measures linear, so it cannot rank them. Add linear to eval.metrics"),
         ("{name: ari}", "Add clustering to eval.metrics"),
-        ("{name: loss, goal: minimize}", "metric loss cannot rank trials. Choose a quality score: knn, linear"),
+        ("{name: loss, goal: minimize}", "metric loss cannot rank trials. Choose from knn, linear"),
         ("{name: knn, goal: minimize}", "goal cannot be minimize"),
         ("knn", "`metric` needs a name"),
     ],
@@ -123,7 +122,7 @@ def test_a_metric_that_cannot_rank_is_refused_before_any_trial(capsys, metric, m
 @pytest.mark.parametrize(("given", "metric"), [("eval.metrics=[linear,knn]", "knn"), ("eval.metrics=linear", None)])
 def test_the_command_line_can_replace_a_studys_metric(given, metric):
     configs = [trial.config for trial in planned("queue_size", given)[1]]
-    assert named_metric("queue_size", [given], configs) == metric
+    assert ranking_metric(read_grid("queue_size", [given]), None, configs) == metric
 
 
 def test_a_trials_collapse_and_other_warnings_reach_the_terminal_and_the_page(capsys):

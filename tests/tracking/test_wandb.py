@@ -25,13 +25,13 @@ import json, logging, sys, wandb
 from pathlib import Path
 from moco.config import recipes
 from moco.config.parse import from_words
-from moco.runs.remote import Remote
+from moco.runs.remote import WandbLogger
 logging.getLogger("moco").setLevel("INFO")
 logging.getLogger("moco").addHandler(logging.StreamHandler(sys.stdout))
 Path("my run").mkdir(exist_ok=True)
 run_id = None
 for launch, text in enumerate(sys.argv[1:]):
-    remote = Remote(recipes.load(None, from_words(text.split())), Path("my run"), run_id)
+    remote = WandbLogger(recipes.load(None, from_words(text.split())), Path("my run"), run_id)
     names = ("offline", "project", "entity", "group", "tags", "name", "job_type", "id", "dir")
     print("RUN", json.dumps(wandb.run and {name: getattr(wandb.run, name) for name in names}))
     for step in range(5):

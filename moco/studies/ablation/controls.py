@@ -15,6 +15,7 @@ log = logging.getLogger("moco")
 _SMALL = 4  # a small store has a quarter of the negatives, and at most this many batches
 _REFRESHED = 3  # batches encoded again in each step of the younger store
 _WITH_GRADIENT = 3  # a forward and a backward pass, in forward passes
+_NEGLIGIBLE = 1e-9  # a momentum with which the key encoder equals the query encoder in float32
 _OF_MINING = ("negatives.count", "negatives.skip", "negatives.fresh")
 _OF_THE_STORE = ("queue.", "refresh.", "method.age_decay", *_OF_MINING)
 
@@ -23,6 +24,7 @@ class Name(StrEnum):
     RECIPE = "recipe"
     PLAIN = "no store, no momentum"
     MOMENTUM = "no store, momentum"
+    TWO_VIEWS = "no store, both views as anchors"
     YOUNGER = "same count, younger"
     FEWER = "same age, fewer"
     EXACT = "fewer, no staleness"
@@ -41,9 +43,11 @@ class Control:
         """A guess at the encoder's work on each sample, in forward passes."""
         config, batch = self.config, self.config.train.batch_size
         if config.method_part.traits.forms and not config.two_views:
-            work = (_WITH_GRADIENT + (not config.uses_bank)) * (1 + config.method.symmetric)
+            key_passes, directions = 0 if config.uses_bank else 1, 2 if config.method.symmetric else 1
+            work = directions * (_WITH_GRADIENT + key_passes)
         else:
-            work = 2 * _WITH_GRADIENT + (config.stores_features and has_momentum(config))
+            key_passes = 1 if config.stores_features and has_momentum(config) else 0
+            work = 2 * _WITH_GRADIENT + key_passes
         if not config.stores_features:
             return work
         if config.negatives.fresh:
@@ -71,12 +75,15 @@ def _changes(config: Config) -> Iterator[tuple[Name, Settings]]:
     unrefreshed = {key: value for key, value in defaults.items() if key.startswith("refresh.")}
     no_store = {key: value for key, value in defaults.items() if key.startswith(_OF_THE_STORE)}
     no_store |= {"negatives.strategy": "batch", "queue.size": queue.size, "queue.mask_same_id": queue.mask_same_id}
-    momentum = config.method.momentum * has_momentum(config)
-    both_anchors = {"method.symmetric": False} if config.objective_has("two_views") else {}
-    yield Name.PLAIN, no_store | {"method.momentum": 0} | both_anchors
+    momentum = config.method.momentum if has_momentum(config) else 0
+    # At a momentum of exactly 0 and without a store, SupCon and CPL take another form, with twice the negatives.
+    changes_form = config.method_part.traits.forms and config.objective_has("two_views")
+    yield Name.PLAIN, no_store | {"method.momentum": _NEGLIGIBLE if changes_form else 0}
     keys_without_store = config.method_part.traits.stores  # methods on pairs have a key encoder only to fill a store
     if keys_without_store:
         yield Name.MOMENTUM, no_store | {"method.momentum": momentum or defaults["method.momentum"]}
+    if changes_form:
+        yield Name.TWO_VIEWS, no_store | {"method.momentum": 0, "method.symmetric": False}
     if config.refresh.policy != "full":
         yield Name.YOUNGER, _younger(config)
     count = queue.sample or (math.inf if config.uses_bank else queue.size)

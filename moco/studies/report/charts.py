@@ -4,18 +4,19 @@ import io
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from moco.runs.folder import Row
-from moco.studies.naming import describe
-from moco.studies.report.compare import Arm, Estimate
+from moco.studies.naming import describe, short_names
+from moco.studies.report.results import Result
+from moco.studies.report.study import Arm, is_number
+from moco.studies.verdicts import Estimate
 
 STYLE: Any = {
     "font.size": 7.5,
@@ -24,11 +25,14 @@ STYLE: Any = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.linewidth": 0.6,
+    "axes.formatter.useoffset": False,
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
-    "legend.fontsize": 7,
-    "legend.handlelength": 2.6,
+    "legend.fontsize": 6.5,
+    "legend.handlelength": 2.2,
+    "legend.handletextpad": 0.5,
     "legend.columnspacing": 1,
+    "legend.labelspacing": 0.3,
     "lines.linewidth": 1.1,
     "lines.markersize": 3.2,
     "text.parse_math": False,
@@ -39,45 +43,64 @@ STYLE: Any = {
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
 _DASHES, _MARKERS = ["-", "--", "-.", (0, (3, 1, 1, 1, 1, 1))], "os^Dv"
 _SINGLE_RUNS: Any = {"linestyle": "", "marker": "x", "markeredgewidth": 0.6, "alpha": 0.6}
-_FROM_ZERO = ("same_class_share", "spread", "train_seconds", "peak_memory_mb")  # or noise would fill the plot
 _WIDTH, _HEIGHT = 3.25, 2.2  # inches: a column of CVPR's or ICML's page
-_LEGEND_WIDTH, _NAMED_CLASSES = 56, 10  # characters
+_NAMED_CLASSES, _DRIFT_STEPS, _MOST_ROWS = 10, 4, 40
 _UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
+_DRIFT = "drift_at_age/"
 Points = Callable[[Row], Iterable[tuple[float, float]]]  # what a row of metrics adds to a curve
 
 
-def _axes(height: float = _HEIGHT) -> Axes:
-    return Figure((_WIDTH, height), layout="constrained").subplots()
+class Axis(NamedTuple):
+    """The axis of a measure, which never runs beyond the values that are possible."""
+
+    measure: str
+    label: str
+    from_zero: bool = False  # for amounts, whose noise would otherwise fill the plot
+    possible: tuple[float, float] = (-float("inf"), float("inf"))
+    scale: float = 1
+
+    def limits(self, drawn: tuple[float, float]) -> tuple[float, float]:
+        low, high = (0, 1.1 * drawn[1]) if self.from_zero else drawn
+        return max(low, self.possible[0]), min(high, self.possible[1])
 
 
-@dataclass
 class Chart:
-    axes: Axes = field(default_factory=_axes)
-    table: list[Row] = field(default_factory=list)  # a row for each point
+    def __init__(self, height: float = _HEIGHT) -> None:
+        self.figure = Figure((_WIDTH, height), layout="constrained")
+        self.axes = self.figure.subplots()
+        self.table: list[Row] = []  # a row for each point
 
     def note(self, series: str, x: Mapping[str, Any], seeds: Mapping[int, float], low: Any, high: Any) -> None:
         spread = {"mean": fmean(seeds.values()), "low": low, "high": high}
         self.table.append({"series": series, **x, **spread, **{f"seed {seed}": y for seed, y in seeds.items()}})
 
-    def finished(self, arms: Sequence[Arm] = ()) -> "Chart":
-        """A lone series needs a legend only where it is one of several runs."""
-        figure = self.axes.figure
-        assert isinstance(figure, Figure)
+    def note_estimate(self, series: str, x: Mapping[str, Any], seeds: Mapping[int, float]) -> tuple[float, float]:
+        """Returns the point's mean and margin."""
+        estimate = Estimate.over_seeds(list(seeds.values()))
+        mean, margin = estimate.mean, estimate.margin
+        self.note(series, x, seeds, *((None, None) if margin is None else (mean - margin, mean + margin)))
+        return mean, margin or 0
+
+    def finished(self, name_a_lone_series: bool = False) -> "Chart":
+        """Adds the legend, in as many columns as fit."""
         lines, names = self.axes.get_legend_handles_labels()
-        if len(names) > 1 or (names and arms and arms[0].results[0].origin):
-            columns = max(
-                1, min(4, _LEGEND_WIDTH // (7 + max(len(line) for one in names for line in one.splitlines())))
-            )
-            figure.legend(lines, names, loc="outside lower center", ncols=columns)
-            figure.set_figheight(figure.get_figheight() + 0.15 * sum(one.count("\n") + 1 for one in names) / columns)
+        if len(names) > 4:  # so that two columns fit
+            names = [textwrap.fill(name, 21, break_on_hyphens=False) for name in names]
+        if len(names) > 1 or (names and name_a_lone_series):
+            for columns in (5, 4, 3, 2, 1):
+                self.figure.legends.clear()
+                legend = self.figure.legend(lines, names, loc="outside lower center", ncols=columns)
+                box = legend.get_window_extent()
+                if box.width / self.figure.dpi < _WIDTH - 0.05:
+                    break
+            self.figure.set_figheight(self.figure.get_figheight() + box.height / self.figure.dpi)
         return self
 
     def render(self, kind: str) -> bytes:
-        figure, file = self.axes.figure, io.BytesIO()
-        assert isinstance(figure, Figure)
+        file = io.BytesIO()
         with mpl.rc_context(STYLE):
-            figure.savefig(file, format=kind, metadata=_UNDATED[kind])
-        figure.set_layout_engine(None)  # laying out takes most of the time, and holds for the next format
+            self.figure.savefig(file, format=kind, metadata=_UNDATED[kind])
+        self.figure.set_layout_engine(None)  # laying out takes most of the time, and holds for the next format
         return file.getvalue()
 
 
@@ -89,154 +112,229 @@ def pen_for(index: int, **changes: Any) -> dict[str, Any]:
     } | changes
 
 
-def _legend(name: str) -> str:
-    """A name that starts with an underscore would be left out."""
-    return " " * name.startswith("_") + textwrap.fill(name, _LEGEND_WIDTH - 8)
+def _label(name: str) -> str:
+    """Matplotlib leaves a name that starts with an underscore out of the legend."""
+    return f" {name}" if name.startswith("_") else name
 
 
-def _include_zero(axes: Axes, measure: str) -> None:
-    if measure in _FROM_ZERO:
-        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+def _set_ticks(chart: Chart, places: Sequence[float], values: Sequence[float]) -> None:
+    every = 1 + len(values) // 8
+    labels = [f"{value:,}" if isinstance(value, int) else f"{value:g}" for value in values]
+    chart.axes.set_xticks(places[::every], labels[::every])
+    chart.axes.xaxis.set_minor_locator(NullLocator())
 
 
-def _log_ticks(axes: Axes, values: list[float]) -> None:
-    axes.set_xscale("log")
-    shown = sorted(set(values))[:: 1 + len(set(values)) // 8]
-    axes.set_xticks(shown, [f"{value:,}" if isinstance(value, int) else f"{value:g}" for value in shown])
-    axes.xaxis.set_minor_locator(NullLocator())
-
-
-def _numeric_key(arms: list[Arm]) -> str | None:
-    """The swept key that can be an axis: the queue size if it is swept. Runs from anywhere must differ in it alone."""
-    varied = [key for key in arms[0].values if len({repr(arm.values[key]) for arm in arms}) > 1] if arms else []
-    keys = [key for key in varied if all(type(arm.values[key]) in (int, float) for arm in arms)]
-    if not keys or (arms[0].results[0].origin and len(varied) > 1):
-        return None
-    return "queue.size" if "queue.size" in keys else keys[0]
-
-
-def _estimate(chart: Chart, series: str, x: Mapping[str, Any], seeds: Mapping[int, float]) -> tuple[float, float]:
-    """Notes a point, and gives its mean and margin."""
-    estimate = Estimate.of(list(seeds.values()))
-    mean, margin = estimate.mean, estimate.margin
-    chart.note(series, x, seeds, *((None, None) if margin is None else (mean - margin, mean + margin)))
-    return mean, margin or 0
+def _is_logarithmic(values: Sequence[float]) -> bool:
+    return min(values) > 0 and max(values) / min(values) > 8
 
 
 def _level(chart: Chart, arm: Arm, measure: str, index: int) -> None:
     """A baseline, across the whole plot."""
     if seeds := arm.by_seed(measure):
-        level, _ = _estimate(chart, arm.name, {}, seeds)
-        chart.axes.axhline(level, label=_legend(arm.name), **pen_for(index, marker="", linestyle=":"))
+        level, _ = chart.note_estimate(arm.name, {}, seeds)
+        chart.axes.axhline(level, label=_label(arm.legend), **pen_for(index, marker="", linestyle=":"))
 
 
-def _against_number(arms: list[Arm], key: str, measure: str, label: str) -> Chart:
-    chart, series, trained = Chart(), defaultdict(list), [arm for arm in arms if not arm.is_baseline]
-    axes, places = chart.axes, sorted({arm.values[key] for arm in trained})
-    logarithmic = places[0] > 0 and places[-1] / places[0] > 8
-    for arm in sorted(trained, key=lambda arm: arm.values[key]):
-        rest = "" if arm.results[0].origin else describe(arm.without(key))
-        series[(rest or "trained") + " (uses labels)" * arm.uses_labels].append(arm)
-    for index, (name, members) in enumerate(series.items()):
-        points = [(arm.values[key], seeds) for arm in members if (seeds := arm.by_seed(measure))]
+def _key_label(key: str) -> str:
+    return "Queue size K" if key == "queue.size" else key
+
+
+def numeric_keys(arms: list[Arm]) -> list[str]:
+    """The swept keys that can be an axis, the queue size first."""
+    keys = [key for key in arms[0].values if all(is_number(arm.values[key]) for arm in arms)] if arms else []
+    varied = [key for key in keys if len({arm.values[key] for arm in arms}) > 1]
+    return sorted(varied, key=lambda key: key != "queue.size")
+
+
+def _series(arms: list[Arm], key: str) -> dict[str, list[Arm]]:
+    """Arms that differ in `key` alone, each line in ascending order."""
+    series = defaultdict(list)
+    for arm in sorted(arms, key=lambda arm: arm.values[key]):
+        name = describe(arm.without(key)) or "trained"
+        series[f"{name} (uses labels)" if arm.uses_labels else name].append(arm)
+    return series
+
+
+def _against_number(arms: list[Arm], key: str, axis: Axis) -> Chart:
+    chart, trained = Chart(), [arm for arm in arms if not arm.is_baseline]
+    values, series = sorted({arm.values[key] for arm in trained}), _series(trained, key)
+    logarithmic = _is_logarithmic(values)
+    for index, ((name, members), legend) in enumerate(zip(series.items(), short_names(list(series)))):
+        points = {arm.values[key]: arm.by_seed(axis.measure) for arm in members if arm.by_seed(axis.measure)}
         shift = 0.05 * (index - (len(series) - 1) / 2)  # keeps the bars of different series apart
-        x = [value * (1 + shift) if logarithmic else places.index(value) + shift for value, _ in points]
-        found = [_estimate(chart, name, {key: value}, seeds) for value, seeds in points]
+        x = [value * (1 + shift) if logarithmic else values.index(value) + shift for value in points]
+        found = [chart.note_estimate(name, {key: value}, seeds) for value, seeds in points.items()]
         means, margins = [mean for mean, _ in found], [margin for _, margin in found]
-        axes.errorbar(x, means, margins, capsize=2, label=_legend(name), **pen_for(index))
-        for place, (_, seeds) in zip(x, points):
-            axes.plot([place] * len(seeds), list(seeds.values()), color=pen_for(index)["color"], **_SINGLE_RUNS)
+        chart.axes.errorbar(
+            x, means, margins if any(margins) else None, capsize=2, label=_label(legend), **pen_for(index)
+        )
+        for place, seeds in zip(x, points.values()):
+            chart.axes.plot([place] * len(seeds), list(seeds.values()), color=pen_for(index)["color"], **_SINGLE_RUNS)
     for index, arm in enumerate((arm for arm in arms if arm.is_baseline), len(series)):
-        _level(chart, arm, measure, index)
+        _level(chart, arm, axis.measure, index)
     if logarithmic:
-        _log_ticks(axes, places)
-    else:
-        axes.set_xticks(range(len(places)), [f"{place:g}" for place in places])
-    _include_zero(axes, measure)
-    axes.set(xlabel="Queue size K" if key == "queue.size" else key, ylabel=label)
-    return chart
+        chart.axes.set_xscale("log")
+    _set_ticks(chart, values if logarithmic else range(len(values)), values)
+    even = len({round(high - low, 9) for low, high in pairwise(values)}) == 1
+    scale = " (log scale)" if logarithmic else "" if even else " (not to scale)"
+    chart.axes.set(xlabel=_key_label(key) + scale, ylabel=axis.label, ylim=axis.limits(chart.axes.get_ylim()))
+    return chart.finished()
 
 
-def _against_names(arms: list[Arm], measure: str, label: str) -> Chart:
-    shown = [arm for arm in arms if arm.by_seed(measure) or not arm.is_baseline]
-    names = [textwrap.fill(arm.name, 28, break_on_hyphens=False) for arm in shown]
-    chart = Chart(_axes(0.7 + len(names) * (0.1 + 0.11 * max(name.count("\n") + 1 for name in names))))
+def _against_names(arms: list[Arm], axis: Axis) -> Chart:
+    shown = [arm for arm in arms if arm.by_seed(axis.measure) or not arm.is_baseline]
+    chart = Chart(0.7 + 0.2 * len(shown))
     for row, arm in enumerate(shown):
-        if seeds := arm.by_seed(measure):
-            (mean, margin), pen = _estimate(chart, arm.name, {}, seeds), pen_for(arm.place)
-            chart.axes.errorbar(mean, row, xerr=margin, fmt=pen["marker"], capsize=2, color=pen["color"])
+        if seeds := arm.by_seed(axis.measure):
+            mean, margin = chart.note_estimate(arm.name, {}, seeds)
+            pen = pen_for(arm.place)
+            chart.axes.errorbar(mean, row, xerr=margin or None, fmt=pen["marker"], capsize=2, color=pen["color"])
             chart.axes.plot(list(seeds.values()), [row] * len(seeds), color=pen["color"], **_SINGLE_RUNS)
-    chart.axes.set_yticks(range(len(names)), names, fontsize=6.5)
+    chart.axes.set_yticks(range(len(shown)), [arm.legend for arm in shown], fontsize=6.5)
     chart.axes.xaxis.set_major_locator(MaxNLocator(4))
-    chart.axes.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
+    chart.axes.set(xlabel=axis.label, xlim=axis.limits(chart.axes.get_xlim()), ylim=(len(shown) - 0.5, -0.5))
     return chart
 
 
-def comparison(arms: list[Arm], measure: str, label: str) -> Chart | None:
-    if len(arms[0].results) == len(arms) == 1 or not any(arm.estimate(measure) for arm in arms):
+def line_key(arms: list[Arm]) -> str | None:
+    """The numeric key along which the arms form a few lines, as in a grid."""
+    trained = [arm for arm in arms if not arm.is_baseline]
+    for key in numeric_keys(trained):
+        lines = len(_series(trained, key))
+        if lines <= min(len(_COLOURS), len(trained) / 2):
+            return key
+    return None
+
+
+def comparison(arms: list[Arm], axis: Axis) -> Chart | None:
+    if len(arms[0].results) == len(arms) == 1 or not any(arm.by_seed(axis.measure) for arm in arms):
         return None
-    key = _numeric_key([arm for arm in arms if not arm.is_baseline])
-    return (_against_number(arms, key, measure, label) if key else _against_names(arms, measure, label)).finished()
+    key = line_key(arms)
+    if key:
+        return _against_number(arms, key, axis)
+    return _against_names(arms, axis) if len(arms) <= _MOST_ROWS else None
 
 
-def _band(chart: Chart, arm: Arm, name: str, axis: str, points: Points, pen: Mapping[str, Any]) -> list[float]:
-    """The mean over seeds, in a band from the lowest of them to the highest. Gives the places drawn."""
-    found: dict[float, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for result in arm.results:
+def against_drawn_values(arms: list[Arm], key: str, axis: Axis) -> Chart:
+    """Points without lines, since other settings vary too."""
+    chart = Chart()
+    for arm in arms:
+        mean, _ = chart.note_estimate(arm.name, {key: arm.values[key]}, arm.by_seed(axis.measure))
+        chart.axes.plot(arm.values[key], mean, **pen_for(0))
+    if _is_logarithmic([arm.values[key] for arm in arms]):
+        chart.axes.set_xscale("log")
+        chart.axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        chart.axes.xaxis.set_major_formatter("{x:g}")
+        chart.axes.xaxis.set_minor_locator(NullLocator())
+    chart.axes.set(xlabel=_key_label(key), ylabel=axis.label, ylim=axis.limits(chart.axes.get_ylim()))
+    return chart
+
+
+def _drawn_runs(arm: Arm) -> list[Result]:
+    """A mean over runs of unequal length would jump where one ends, and a diverged run would take over the axis."""
+    return arm.finished or [result for result in arm.results if result.rows and result.folder.status != "failed"]
+
+
+def _band(chart: Chart, arm: Arm, name: str, x_name: str, points: Points, pen: Mapping[str, Any]) -> list[float]:
+    """The mean over seeds, in a band from the lowest of them to the highest. Returns the places drawn."""
+    found: dict[float, dict[int, float]] = defaultdict(dict)
+    for result in _drawn_runs(arm):
         for place, value in (point for row in result.rows for point in points(row)):
-            found[place][result.config.seed if result.config else 0].append(value)
+            found[place][result.seed] = float(value)
     x, first = sorted(found), len(chart.table)
     for place in x:
-        seeds = {seed: fmean(values) for seed, values in found[place].items()}
-        chart.note(name, {axis: place}, seeds, min(seeds.values()), max(seeds.values()))
+        chart.note(name, {x_name: place}, found[place], min(found[place].values()), max(found[place].values()))
     means, low, high = ([row[column] for row in chart.table[first:]] for column in ("mean", "low", "high"))
     if x:
-        chart.axes.plot(x, means, **{"label": _legend(name), "markevery": 1 + len(x) // 8, **pen})
+        chart.axes.plot(x, means, **{"label": _label(arm.legend), "markevery": 1 + len(x) // 8, **pen})
     if low != high:
         chart.axes.fill_between(x, low, high, color=pen["color"], alpha=0.18, linewidth=0)
     return x
 
 
-def curves(arms: list[Arm], measure: str, label: str, reference: str | None = None, scale: float = 1) -> Chart | None:
+def curves(arms: list[Arm], axis: Axis, reference: str | None = None) -> Chart | None:
     def by_step(name: str) -> Points:
-        return lambda row: [(row["step"], scale * row[name])] if name in row else []
+        return lambda row: [(row["step"], axis.scale * row[name])] if name in row else []
 
-    if not any(measure in row for arm in arms if not arm.is_baseline for result in arm.results for row in result.rows):
+    trained = [result for arm in arms if not arm.is_baseline for result in _drawn_runs(arm)]
+    if not any(axis.measure in row for result in trained for row in result.rows):
         return None
     chart = Chart()
     for arm in arms:
         if arm.is_baseline:
-            _level(chart, arm, measure, arm.place)
-        elif _band(chart, arm, arm.name, "step", by_step(measure), pen_for(arm.place)) and reference:
+            _level(chart, arm, axis.measure, arm.place)
+        elif _band(chart, arm, arm.name, "step", by_step(axis.measure), pen_for(arm.place)) and reference:
             dotted = pen_for(arm.place, linestyle=":", linewidth=0.8, marker="", label=None)
             _band(chart, arm, f"{arm.name}, {reference}", "step", by_step(reference), dotted)
-    _include_zero(chart.axes, measure)
-    chart.axes.set(xlabel="Step", ylabel=label)
+    chart.axes.set(xlabel="Step", ylabel=axis.label, ylim=axis.limits(chart.axes.get_ylim()))
     chart.axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    return chart.finished(arms)
+    return chart.finished(name_a_lone_series=len(arms) > 1 or bool(arms[0].results[0].origin))
 
 
-def by_age(arms: list[Arm], prefix: str, label: str) -> Chart | None:
-    def points(row: Row) -> list[tuple[float, float]]:
-        return [(max(1, int(name.removeprefix(prefix))), y) for name, y in row.items() if name.startswith(prefix)]
+def _drift_steps(arm: Arm) -> set[int]:
+    """The steps at which every seed measured drift by age."""
+    runs = _drawn_runs(arm)
+    steps = [{row["step"] for row in run.rows if any(name.startswith(_DRIFT) for name in row)} for run in runs]
+    return set.intersection(*steps) if steps else set()
 
-    chart = Chart()
-    ages = [age for arm in arms for age in _band(chart, arm, arm.name, "age", points, pen_for(arm.place))]
-    if not ages:
+
+def _nearest(steps: set[int], share: float) -> int:
+    """To that share of the last of them."""
+    return min(sorted(steps, reverse=True), key=lambda step: abs(step - share * max(steps)))
+
+
+def _drift_lines(arms: list[Arm]) -> list[tuple[Arm, int]]:
+    """One arm at several steps, or several arms halfway: at the end, a decayed learning rate leaves no drift."""
+    measured = {arm: steps for arm in arms if (steps := _drift_steps(arm))}
+    if len(arms) == len(measured) == 1:
+        steps = {_nearest(measured[arms[0]], part / _DRIFT_STEPS) for part in range(1, _DRIFT_STEPS + 1)}
+        return [(arms[0], step) for step in sorted(steps)]
+    shared = set.intersection(*measured.values()) if measured else set()
+    halfway = _nearest(min(measured.values(), key=max), 0.5) if measured else 0
+    if shared and max(shared) >= halfway / 2:
+        halfway = min(sorted(shared, reverse=True), key=lambda step: abs(step - halfway))
+        return [(arm, halfway) for arm in measured]
+    return [(arm, _nearest(steps, 0.5)) for arm, steps in measured.items()]
+
+
+def drift_by_age(arms: list[Arm]) -> Chart | None:
+    """Each line is from one step. The encoder slows as it trains, so a mean over steps would mix age with time."""
+
+    def at(step: int) -> Points:
+        return lambda row: [
+            (int(name.removeprefix(_DRIFT)), drift)
+            for name, drift in row.items()
+            if name.startswith(_DRIFT) and row["step"] == step
+        ]
+
+    lines = _drift_lines(arms)
+    if not lines:
         return None
-    _log_ticks(chart.axes, ages)
-    chart.axes.set_yscale("symlog", linthresh=1e-4, linscale=0.5)  # drift spans decades, and may be exactly 0
-    chart.axes.yaxis.set_major_formatter("{x:g}")
-    chart.axes.set(xlabel="Age in steps (up to)", ylabel=label, ylim=(0, 2))
-    return chart.finished(arms)
+    chart, ages, steps = Chart(), set(), {step for _, step in lines}
+    for index, (arm, step) in enumerate(lines):
+        if len(arms) == 1:
+            pen = pen_for(index, label=f"step {step:,}")
+        else:
+            pen = pen_for(arm.place, label=_label(arm.legend if len(steps) == 1 else f"{arm.legend}, step {step:,}"))
+        ages.update(_band(chart, arm, arm.name, "age", at(step), pen | {"markevery": 1}))
+        for point in chart.table:
+            point.setdefault("step", step)
+    chart.axes.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)  # bins double, from an age of 0
+    _set_ticks(chart, sorted(ages), sorted(ages))
+    chart.axes.set_yscale("symlog", linthresh=1e-5, linscale=0.5)  # drift spans decades, and may be exactly 0
+    chart.axes.yaxis.set_major_formatter(lambda drift, _: f"{drift:.5f}".rstrip("0").rstrip("."))
+    when = f", measured at step {min(steps):,}" if len(steps) == 1 else ""
+    chart.axes.set(xlabel=f"Age in steps (up to){when}", ylabel="Drift (1 − cosine, log scale)", ylim=(0, 2))
+    return chart.finished(name_a_lone_series=len(arms) > 1)
 
 
 def scatter(points: list[list[Any]], classes: list[str]) -> Chart:
-    chart = Chart(_axes(2.8), [{"class": classes[label], "x": x, "y": y} for x, y, label in points])
+    chart = Chart(2.8)
+    chart.table = [{"class": classes[label], "x": x, "y": y} for x, y, label in points]
     labels = sorted({label for _, _, label in points})
     for index, label in enumerate(labels):
         x, y, _ = zip(*(point for point in points if point[2] == label))
-        name = f" {textwrap.shorten(classes[label], 24)}" if len(labels) <= _NAMED_CLASSES else None
+        name = _label(classes[label][:24]) if len(labels) <= _NAMED_CLASSES else None
         chart.axes.plot(x, y, markersize=2, markeredgewidth=0, label=name, **pen_for(index, linestyle=""))
     chart.axes.set_axis_off()
     return chart.finished()

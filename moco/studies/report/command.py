@@ -1,67 +1,111 @@
-"""`moco report`."""
+"""`moco report`: printed, and saved as a page, tables and figures."""
 
+import logging
+import re
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Column
+from rich.table import Table as TerminalTable
 
 from moco.data.notices import some
-from moco.studies.report.choice import with_test_scores
-from moco.studies.report.compare import Arm, group_arms, quality_metric, ranked
-from moco.studies.report.figures import PAGE, TABLE, claim, save_figures
-from moco.studies.report.findings import findings
-from moco.studies.report.gathering import gather
+from moco.errors import MocoError
+from moco.runs.folder import RunFolder
+from moco.studies.report import tables
+from moco.studies.report.comparison import gather
+from moco.studies.report.files import CSV, FIGURES, PAGE, TEX, as_csv, claim_folder
+from moco.studies.report.findings import Findings
 from moco.studies.report.neighbours import neighbours
-from moco.studies.report.page import page, report_sections
+from moco.studies.report.page import Section, page, report_sections
 from moco.studies.report.plots import Plot
-from moco.studies.report.results import Result, read_metric, read_results, write_csv
-from moco.studies.report.tables import settings_table, staleness_table, summary_table
-from moco.studies.report.warned import warnings
-from moco.system.files import write_text
+from moco.studies.report.results import read_manifest, read_results, results_table
+from moco.studies.report.study import Study
+from moco.system.files import OwnFiles
 
+log = logging.getLogger("moco")
 _ABREAST = 4  # settings that fit side by side in a terminal
 
 
-def _drawn(header: list[str], rows: list[list[str]]) -> Table:
+def _for_terminal(table: tables.Table) -> TerminalTable:
     # Numbers stay whole, and their titles wrap.
-    numbers = (Column(textwrap.fill(title, 16), justify="right", no_wrap=True) for title in header[1:])
-    table = Table(
-        Column(header[0], overflow="fold"), *numbers, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False
-    )
-    for row in rows:
-        table.add_row(*row)
-    return table
+    numbers = (Column(textwrap.fill(title, 16), justify="right", no_wrap=True) for title in table.header[1:])
+    names = Column(table.header[0], overflow="fold")
+    drawn = TerminalTable(names, *numbers, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for row in table.rows:
+        drawn.add_row(*row)
+    return drawn
 
 
-def _print(console: Console, arms: list[Arm], metric: str | None) -> None:
-    results = [result for arm in arms for result in arm.results]
-    differing = [settings_table(ranked(arms, metric))] if results[0].origin and len(arms) <= _ABREAST else []
-    for header, rows in (summary_table(arms, metric), *differing, staleness_table(arms, metric)):
-        if rows:
-            console.print(_drawn(header, rows))
-    warned = [f"Warning: {line}" for line in warnings(results)]
-    for line in (*findings(arms, metric), *warned):
-        console.print(line, soft_wrap=True)
-
-
-def report(*paths: Path, out: Path | None = None, with_neighbours: bool = False) -> list[Result]:
-    """One run or sweep, or several side by side. Neighbours are for a single run."""
-    several = len({path.resolve() for path in paths}) > 1
-    results = gather(paths) if several else read_results(paths[0])
-    out = claim(paths, out)
-    metric = quality_metric(results, next(filter(None, map(read_metric, paths)), None))
-    arms = group_arms(results := with_test_scores(results, metric))
+def _print(study: Study, findings: Findings) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 200
-    _print(console, arms, metric)
-    write_csv(out / TABLE, results)
-    shown = [neighbours(results[0], out)] if with_neighbours and len(results) == 1 else []
-    sections = report_sections(arms, metric, shown)
+    shown = [tables.summary_table(study), tables.staleness_table(study)]
+    if study.is_comparison and len(study.arms) <= _ABREAST:
+        shown.insert(1, tables.settings_table(study.arms))
+    console.print(" ".join(findings.introduction), soft_wrap=True)
+    for table in shown:
+        if table.rows:
+            console.print(_for_terminal(table))
+    for line in (*findings.answer, *findings.caveats, *(f"Warning: {line}" for line in findings.warnings)):
+        console.print(line, soft_wrap=True)
+
+
+def _save_figures(files: OwnFiles, plots: Sequence[Plot]) -> None:
+    """Each as SVG, PDF and CSV. Those of an earlier report that this one lacks are removed."""
+    stems: list[str] = []
+    saved: set[str] = set()
+    for plot in plots:
+        stems.append(stem := re.sub(r"\W+", "_", plot.title.lower())[:80].strip("_"))
+        path = f"{FIGURES}/{stem}" if stems.count(stem) == 1 else f"{FIGURES}/{stem}_{stems.count(stem)}"
+        points = plot.chart.table
+        columns = list(dict.fromkeys(name for row in [max(points, key=len), *points] for name in row))
+        contents = {f"{path}.svg": plot.svg, f"{path}.pdf": plot.chart.render("pdf")}
+        contents[f"{path}.csv"] = as_csv(points, columns)
+        try:
+            files.require_free(*contents)
+        except MocoError as error:
+            log.warning('The plot "%s" was not saved. %s', plot.title, error)
+            continue
+        for name, content in contents.items():
+            files.write(name, content)
+        saved.update(contents)
+        plot.files = path
+    for name in {f"{FIGURES}/{path.name}" for path in (files.folder / FIGURES).glob("*")} - saved:
+        files.remove(name)
+
+
+def _run_or_sweep(path: Path) -> Path:
+    if run := RunFolder.of_checkpoint(path):
+        log.info("%s is a checkpoint, so the report is of its whole run, and the scores are the last step's.", path)
+        return run.path
+    return path
+
+
+def report(*given: Path, out: Path | None = None, with_neighbours: bool = False, quiet: bool = False) -> Study:
+    """One run or sweep, or several side by side. Neighbours are for a single run."""
+    paths = list(map(_run_or_sweep, given))
+    several = len({path.resolve() for path in paths}) > 1
+    results = gather(paths) if several else read_results(paths[0])
+    manifests = list(map(read_manifest, paths))
+    named_metric = next((manifest["metric"] for manifest in manifests if manifest.get("metric")), None)
+    study = Study(results, named_metric).with_test_scores()
+    findings = Findings.of(study, ablation=[] if several else manifests[0].get("conclusion", []))
+    if not quiet:
+        _print(study, findings)
+
+    files = claim_folder(paths, out)
+    files.write(CSV, as_csv(*results_table(study.results)))
+    files.write(TEX, tables.as_tex(tables.summary_table(study), findings.introduction).encode())
+    more = []
+    if with_neighbours and len(results) == 1:
+        more.append(Section("Neighbours", [neighbours(results[0], files.folder)]))
+    sections = report_sections(study, findings, [CSV, TEX], more)
+    _save_figures(files, [block for section in sections for block in section.blocks if isinstance(block, Plot)])
     title = some(list(dict.fromkeys(result.origin for result in results))) or paths[0].resolve().name
-    write_text(out / PAGE, page(title, sections))
-    save_figures(out, [block for section in sections for block in section.blocks if isinstance(block, Plot)])
-    console.print(f"Wrote {out / PAGE}", soft_wrap=True)
-    return results
+    files.write(PAGE, page(title, sections, files.folder).encode(errors="backslashreplace"))
+    log.info("Wrote %s", files.folder / PAGE)
+    return study

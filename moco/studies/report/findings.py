@@ -1,50 +1,261 @@
-"""What can fairly be said of a sweep, in sentences."""
+"""A report's sentences: what was trained on what, the answer, its caveats, and what the runs warned of."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
-from moco.studies.report.changes import changes
-from moco.studies.report.choice import verdicts
-from moco.studies.report.compare import Arm
+from moco.config.schema import Config
+from moco.data.notices import counted, some
+from moco.runs.collapse import ADVICE, ALARM, describe_collapse
+from moco.runs.standing import DECLINE, finished_decline
+from moco.studies.naming import SPLIT, listed
+from moco.studies.report.comparison import ORIGIN, mismatches
 from moco.studies.report.results import Result
+from moco.studies.report.study import Arm, Study
+from moco.studies.same_data import NAMED, data_name
+from moco.studies.verdicts import Verdict, difference, sampling_margin
+
+_WARNING = "Warning: "
+_FROM_A_LOG = 5  # the last so many, since a count of skipped files follows their names
+_MOST_GAPS = 8  # listed for one ranking
 
 
-def _idle_keys(arms: list[Arm], metric: str) -> Iterator[str]:
-    pairs = changes(arms, metric)
-    for key in dict.fromkeys(change.key for change in pairs):
-        if all(change.is_idle(metric) for change in pairs if change.key == key):
+def _either(values: Iterable[object]) -> str:
+    """The distinct values, or the range of many counts."""
+    distinct = list(dict.fromkeys(values))
+    counts = sorted(value for value in distinct if isinstance(value, int))
+    if len(counts) < len(distinct):
+        return listed(list(map(str, distinct)), "or") if len(distinct) <= 4 else some(list(map(str, distinct)), 4)
+    return listed([f"{count:,}" for count in counts], "or") if len(counts) <= 4 else f"{counts[0]:,} to {counts[-1]:,}"
+
+
+def _start(config: Config) -> str:
+    if config.model.weights:
+        return f"from the weights of {Path(config.model.weights).name}"
+    return "from published weights" if config.model.pretrained else "from scratch"
+
+
+def _negatives(config: Config) -> str:
+    if not config.stores_features:
+        return "the batch"
+    return "a memory bank" if config.uses_bank else "a queue"
+
+
+def _training(results: list[Result]) -> str:
+    configs = [result.config for result in results if result.config]
+    sentence = (
+        f"The encoder {_either(Path(config.model.backbone).name for config in configs)} was trained "
+        f"{_either(map(_start, configs))} by the method {_either(config.method.name for config in configs)}, "
+        f"{_either('with' if config.uses_labels else 'without' for config in configs)} class labels, "
+        f"against negatives from {_either(map(_negatives, configs))}"
+    )
+    if steps := [result.summary["steps"] for result in results if result.summary]:
+        sentence += f", for {_either(steps)} steps of {_either(config.train.batch_size for config in configs)} samples"
+    return f"{sentence}."
+
+
+def _data(results: list[Result], metric: str) -> str:
+    names = [result.data or Path(data_name(result.config)).name for result in results if result.config]
+    sentence = f"The data is {_either(names)}"
+    if trained := [result.summary["train_samples"] for result in results if result.summary.get("train_samples")]:
+        sentence += f", with {_either(trained)} training samples"
+    if not metric:
+        return f"{sentence}."
+    splits: dict[str, list[int]] = defaultdict(list)
+    for result in results:
+        splits[result.split] += [result.scored_samples] if result.scored_samples else []
+    sizes = {split: f"{_either(counts)} samples" if counts else "size not recorded" for split, counts in splits.items()}
+    return f"{sentence}. Scores are from the {listed([f'{split} split ({size})' for split, size in sizes.items()])}."
+
+
+def _introduction(study: Study) -> list[str]:
+    """What was trained, on what, and what was varied."""
+    begun = [result for result in study.results if result.config]
+    trained = [result for result in begun if not result.is_baseline]
+    lines = [_training(trained)] if trained else []
+    if published := [Path(one.config.model.backbone).name for one in begun if one.config and one.is_baseline]:
+        lines.append(f"The published weights of {_either(published)} were scored as they are.")
+    for data in dict.fromkeys(result.data for result in begun):
+        lines.append(_data([result for result in begun if result.data == data], study.metric))
+    seeds = _either(len(arm.results) for arm in study.arms if not arm.is_baseline)
+    runs = "one seed" if seeds == "1" else f"{seeds} seeds"
+    if len(study.arms) > 1:
+        keys = [key for key in study.arms[0].values if key not in (ORIGIN, "variant")]
+        varied = f" They differ in {some(keys, 6)}." if keys else ""
+        each = f", with {runs} each" if seeds else ""
+        lines.append(f"{len(study.arms)} settings are compared{each}.{varied}")
+    elif trained:
+        lines.append(f"It was run with {runs}.")
+    return lines
+
+
+def _alone(study: Study, arm: Arm) -> Iterator[str]:
+    """A setting that has no rival is compared with its own start."""
+    metric = study.metric
+    subject = study.score.title if len(study.arms) == 1 else f"{study.score.title} of {arm.name}"
+    line = f"{subject}: {arm.estimate(metric)} on the {arm.scored_on}"
+    untrained = replace(arm.scores(metric), by_seed=arm.by_seed(f"{metric}_untrained"))
+    if untrained.by_seed and len(study.arms) == 1:
+        gain = difference([(arm.scores(metric), untrained)], metric)
+        line += f", from {untrained.mean:.2f} before training ({gain:+}: {gain.verdict})"
+    yield f"{line}."
+    best = arm.results[0].summary
+    if len(study.results) == 1 and f"best_{metric}" in best:
+        yield f"best.pt is from step {best['best_step']}, where it scored {best[f'best_{metric}']:.2f}."
+
+
+def _gaps(lines: list[str]) -> list[str]:
+    if len(lines) <= _MOST_GAPS:
+        return lines
+    return [*lines[:_MOST_GAPS], f"The table has {counted(len(lines) - _MOST_GAPS, 'more setting')}."]
+
+
+def _against_best(study: Study, best: Arm, others: list[Arm]) -> Iterator[str]:
+    gaps = [study.difference(other, best) for other in others]
+    beaten = sum(gap.verdict is Verdict.DIFFERENT for gap in gaps)
+    if beaten == len(others):
+        answer = "It is better than every other setting, beyond noise."
+    elif beaten:
+        answer = f"It is better than {beaten} of the {len(others)} other settings, and not shown to beat the rest."
+    elif all(gap.verdict is Verdict.ONE_SEED for gap in gaps):
+        answer = "That may be luck: it takes two seeds or more to tell."
+    else:
+        answer = "That may be luck: these runs do not show that it beats any other setting."
+    extreme = "Lowest" if study.score.lower_is_better else "Highest"
+    yield f"{extreme} {study.score.title}: {best.name}, {best.estimate(study.metric)} on the {best.scored_on}. {answer}"
+    yield from _gaps([f"{other.name} against it: {gap:+}, {gap.verdict}." for other, gap in zip(others, gaps)])
+
+
+def _against_first(study: Study, first: Arm, others: list[Arm]) -> Iterator[str]:
+    gaps = [study.difference(other, first) for other in others]
+    differing = sum(gap.verdict is Verdict.DIFFERENT for gap in gaps)
+    yield (
+        f"{study.score.title} of {first.name}: {first.estimate(study.metric)} on the {first.scored_on}. "
+        f"Other settings shown to differ from it: {differing or 'none'} of {len(others)}."
+    )
+    yield from _gaps([f"{other.name} against it: {gap:+}, {gap.verdict}." for other, gap in zip(others, gaps)])
+
+
+def _on_test_split(study: Study, best: Arm) -> Iterator[str]:
+    if estimate := best.estimate(f"test_{study.metric}"):
+        yield f"On the test split, which had no part in the choice, {best.name} scores {estimate}."
+        if any(result.config.continual.tasks for result in best.results if result.config):
+            yield "The test score's prototypes are from all training samples, not the exemplars."
+    elif any(result.test_scores == {} for result in best.results):
+        yield f"{best.name} has no test score: the data has no test split with answers."
+    elif study.is_comparison:
+        yield f"To test {best.name}, if the data has a test split: moco eval {best.results[0].folder.path} {SPLIT}=test"
+    elif len(study.results) > 1:
+        yield f"{best.name} has no test score yet. `moco sweep` takes it once every trial has ended."
+
+
+def _answer(study: Study) -> list[str]:
+    if not study.metric:
+        return ["No quality metric has been measured, so nothing is ranked. Loss cannot rank runs."]
+    lines = [] if study.rankings else ["There is no final score yet."]
+    for first, *others in study.rankings:
+        if not others:
+            lines += _alone(study, first)
+        elif first.can_be_chosen:
+            lines += _against_best(study, first, others)
+        else:
+            lines += _against_first(study, first, others)
+        if first.can_be_chosen:
+            lines += _on_test_split(study, first)
+    return lines
+
+
+def _ranking_caveats(study: Study) -> Iterator[str]:
+    leaders = [ranking[0] for ranking in study.rankings]
+    if study.named_metric not in (None, study.metric):
+        yield f"{study.named_metric} was not measured, so {study.metric} ranks."
+    if any(len(ranking) > 1 and not ranking[0].can_be_chosen for ranking in study.rankings):
+        yield f"No setting is chosen on the test split. To choose one, sweep with {SPLIT}=validation."
+    if len({arm.uses_labels for arm in leaders}) > 1:
+        yield "Runs that used labels are ranked apart from those that did not."
+    if len({arm.split for arm in leaders}) > 1:
+        yield "Scores from different splits are not compared."
+    for where, arm in {arm.scored_on: arm for arm in reversed(leaders)}.items():
+        if margin := sampling_margin(arm.scores(study.metric), study.metric):
+            yield f"The size of the {where} alone makes a score uncertain by up to ± {margin:.2g}, whatever the seeds."
+    for key in dict.fromkeys(change.key for change in study.changes):
+        if all(change.had_no_effect(study.metric) for change in study.changes if change.key == key):
             yield f"{key} had no effect: each seed gave the same losses and scores for all its values."
 
 
-def _data(result: Result) -> object:
-    if result.origin or result.config is None:
-        return result.data, result.split
-    return result.config.data.name, result.config.data.root, result.config.data.held_out
-
-
-def _unequal_work(done: list[Result]) -> Iterator[str]:
+def _unequal_work(trained: list[Result]) -> Iterator[str]:
+    summaries = [result.summary for result in trained]
     conditions = {
-        "batch size": {r.summary["batch_size"] for r in done},
-        "steps": {r.summary["steps"] for r in done},
-        "encoding cost": {round(r.summary.get("encodings_per_sample", 0), 1) for r in done},
-        "data": {_data(r) for r in done},
+        "batch size": {summary["batch_size"] for summary in summaries},
+        "steps": {summary["steps"] for summary in summaries},
+        "encoding cost": {round(summary.get("encodings_per_sample", 0), 1) for summary in summaries},
+        "data": {(result.data, result.split) for result in trained},
     }
     if unequal := [name for name, found in conditions.items() if len(found) > 1]:
-        yield f"The compared trials differ in {' and '.join(unequal)}, so they did not do equal work."
-    if len({(r.summary.get("device"), r.summary.get("processes")) for r in done}) > 1:
+        yield f"The compared trials differ in {listed(unequal)}, so they did not do equal work."
+    if len({(summary.get("device"), summary.get("processes")) for summary in summaries}) > 1:
         yield "The compared trials ran on different devices or numbers of them, which their times reflect."
 
 
-def findings(arms: list[Arm], metric: str | None) -> list[str]:
-    if metric is None:
-        lines = ["No quality metric has been measured, so nothing is ranked. Loss cannot rank runs."]
-    else:
-        lines = [*verdicts(arms, metric), *_idle_keys(arms, metric)]
-    results = [result for arm in arms for result in arm.results]
-    done = [result for result in results if result.summary and result.config]
-    lines += _unequal_work([result for result in done if not result.is_baseline])
-    for result in results:
-        if result.folder.status == "failed":
-            lines.append(f"{result.name} failed: {result.folder.failure_file.read_text('utf-8').strip()}")
-    if len(done) < len(results):
-        lines.append(f"Finished so far: {len(done)} of {len(results)}. Only finished runs count in the table.")
+def _caveats(study: Study) -> list[str]:
+    finished = [result for result in study.results if result.summary]
+    lines = list(_ranking_caveats(study)) if study.metric else []
+    lines += _unequal_work([result for result in finished if not result.is_baseline])
+    if any(result.folder.status in ("waiting", "unfinished") for result in study.results):
+        lines.append(f"Finished so far: {len(finished)} of {len(study.results)}. Only finished runs count in tables.")
     return lines
+
+
+def _logged_warnings(result: Result) -> Iterator[str]:
+    """From a trial's log, but for those that are read from its rows."""
+    path = result.folder.log_file
+    lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
+    warned = (line.removeprefix(_WARNING) for line in lines if line.startswith(_WARNING))
+    distinct = list(dict.fromkeys(line for line in warned if not line.startswith((ALARM, DECLINE))))
+    if len(distinct) > _FROM_A_LOG:
+        yield f"{path.name} has {len(distinct) - _FROM_A_LOG} more warnings."
+    yield from distinct[-_FROM_A_LOG:]
+
+
+def _own_warnings(result: Result) -> Iterator[str]:
+    if result.folder.status == "failed":
+        yield f"failed, and counts in no mean. {result.folder.failure_file.read_text('utf-8').strip()}"
+    if collapse := describe_collapse(result.rows):
+        yield f"{collapse}."
+    if result.config and (decline := finished_decline(result.config, result.rows, result.summary)):
+        yield decline
+    yield from _logged_warnings(result)
+
+
+def _warnings(results: list[Result]) -> list[str]:
+    """Each once, with the trials that it concerns."""
+    concerned = defaultdict(list)
+    for result in results:
+        for line in _own_warnings(result):
+            concerned[line].append(result.name)
+    lines = list(mismatches(results))
+    for line, names in concerned.items():
+        who = "Every trial" if len(names) == len(results) > 1 else some(names, NAMED)
+        lines.append(f"{who}: {line}" if who else line[0].upper() + line[1:])
+    if any(describe_collapse(result.rows) for result in results):
+        lines.append(f"After a collapse, low drift and a high gradient cosine are no sign of health. {ADVICE}")
+    return lines
+
+
+class Findings(NamedTuple):
+    introduction: list[str]
+    answer: list[str]
+    caveats: list[str]
+    warnings: list[str]
+    is_ablation: bool
+
+    @staticmethod
+    def of(study: Study, ablation: list[str]) -> "Findings":
+        """An ablation's conclusion takes the place of the ranking."""
+        if ablation:
+            answer = [*ablation, *(line for best in study.chosen for line in _on_test_split(study, best))]
+        else:
+            answer = _answer(study)
+        return Findings(_introduction(study), answer, _caveats(study), _warnings(study.results), bool(ablation))

@@ -1,39 +1,36 @@
 """One self-contained page: no scripts, nothing fetched, and every piece of text escaped."""
 
 import base64
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader
 
+from moco.runs.scores import known_scores
 from moco.runs.sheets.sheet import Sheet
 from moco.studies.naming import SPLIT, describe
-from moco.studies.report.compare import Arm, chosen, ranked
-from moco.studies.report.findings import findings
-from moco.studies.report.plots import Plot, plots, tsne_plot
+from moco.studies.report import tables
+from moco.studies.report.findings import Findings
+from moco.studies.report.plots import Plot, how_to_read, plots, tsne_plot
 from moco.studies.report.results import Result
-from moco.studies.report.tables import (
-    changes_table,
-    cost_table,
-    scores_table,
-    settings_table,
-    staleness_table,
-    summary_table,
-)
-from moco.studies.report.warned import warnings
+from moco.studies.report.study import Study
+from moco.studies.report.tables import Table
 from moco.system.formats import read_json
 
-_STALENESS_NOTE = "Means over steps and seeds. In brackets: the worst single measurement of any seed."
-_NOTE = (
-    "± is a 95% t interval over seeds. Differences are paired by seed and not corrected for the number of comparisons. "
-    "Encodings are encoder passes for each training sample, refresh included."
+_STALENESS = (
+    "Stored negatives were encoded by an earlier state of the encoder, so they go stale. These are means over the "
+    "run, on training data. In brackets is the worst single measurement."
 )
-
-
-class Table(NamedTuple):
-    header: Sequence[str]
-    rows: Iterable[Sequence[Any]]
+_OTHER_SCORES = {
+    "alignment": "Distance between the features of two views of one sample. Lower is better.",
+    "uniformity": "How unevenly the features cover the sphere. Lower is better.",
+    "effective_rank": "How many dimensions the features use. Higher is better.",
+    "average_accuracy": "Mean of the accuracies after each task. Higher is better.",
+    "forgetting": "How far the accuracy on earlier tasks fell from its best. Lower is better.",
+}
 
 
 class Lines(NamedTuple):
@@ -41,71 +38,91 @@ class Lines(NamedTuple):
     kind: str
 
 
+class Downloads(NamedTuple):
+    files: Sequence[str]
+
+
 class Section(NamedTuple):
     heading: str
-    blocks: Sequence[Table | Lines | Plot | Sheet | str]
+    blocks: Sequence[Table | Lines | Downloads | Plot | Sheet | str]
     layout: str = ""
 
 
 def details_section(title: str, scores: dict[str, float], details: dict[str, Any]) -> Section:
     """The numbers of one evaluation, with its picture only ever beside them."""
-    blocks: list[Table | Plot] = [Table(["metric", "value"], scores.items())] if scores else []
+    meanings = {name: score.explanation for name, score in known_scores().items()} | _OTHER_SCORES
+    explained = {name: meanings[name] for name in scores if name in meanings}
+    blocks: list[Table | Plot] = [Table(["score", "value"], list(scores.items()), explained)] if scores else []
     if history := details.get("task_accuracy"):
         header = ["accuracy after", *(f"on task {index + 1}" for index in range(len(history)))]
         blocks.append(Table(header, [[f"task {index + 1}", *row] for index, row in enumerate(history)]))
-    if details.get("confused"):
-        blocks.append(Table(["most confused", "errors"], [[f"{a} / {b}", n] for a, b, n in details["confused"]]))
+    if confused := details.get("confused"):
+        rows = [[f"“{first}” and “{second}”", count] for first, second, count in confused]
+        blocks.append(Table(["most confused classes", "mix-ups, either way"], rows))
     if scores and details.get("tsne"):
         blocks.append(tsne_plot(details["tsne"], details["classes"]))
     return Section(title, blocks, "" if history else "grid")
 
 
-def _split_of(evaluation: dict[str, Any], result: Result) -> str | None:
+def _split_of(evaluation: dict[str, Any], result: Result) -> str:
     """Format 1 did not record it, and scored other data on its test split."""
     settings = evaluation["settings"]
     implied = "test" if settings.keys() & {"data.root", "data.name"} else result.split
     return evaluation.get("split") or settings.get(SPLIT) or implied
 
 
-def _run_sections(result: Result, may_show_test: bool) -> list[Section]:
+def _evaluation_sections(result: Result, may_show_test: bool) -> list[Section]:
     folder, sections = result.folder, []
     if folder.details_file.exists():
         details = read_json(folder.details_file)
         title = f"Final evaluation on the {result.split} split {result.name}"
         sections.append(details_section(title, details["scores"], details))
     for evaluation in map(read_json, sorted(folder.path.glob("eval-*.json"))):
-        if (split := _split_of(evaluation, result)) != "test" or may_show_test:
-            title = f"moco eval {describe(evaluation['settings'])}, on the {split} split"
-            sections.append(details_section(title, evaluation["scores"], evaluation))
+        split = _split_of(evaluation, result)
+        if split != "test" or may_show_test:
+            title = f"moco eval {describe(evaluation['settings'])}".strip()
+            sections.append(details_section(f"{title}, on the {split} split", evaluation["scores"], evaluation))
     return sections
 
 
-def page(title: str, sections: Iterable[Section]) -> str:
+def _table_section(heading: str, table: Table, layout: str = "", note: str = "") -> Section:
+    return Section(heading, [note, table] if table.rows else [], layout)
+
+
+def report_sections(study: Study, findings: Findings, downloads: list[str], more: list[Section]) -> list[Section]:
+    answer = [Lines(findings.answer, "answer"), Lines(findings.caveats, "caveats")]
+    compared = len(study.scored) > 1 or any(len(arm.finished) > 1 for arm in study.scored)
+    sections = [
+        Section("", [Lines([" ".join(findings.introduction)], "introduction")]),
+        Section("Result", [*answer, Lines(findings.warnings, "warnings"), tables.VERDICTS if compared else ""]),
+        Section("Scores and cost", [tables.summary_table(study), Downloads(downloads)]),
+    ]
+    if study.is_comparison:
+        sections += [
+            _table_section("Settings that differ", tables.settings_table(study.arms), "wrapped"),
+            _table_section("All scores", tables.scores_table(study.arms)),
+            _table_section("Cost", tables.cost_table(study.arms)),
+        ]
+    sections += [
+        _table_section("Staleness", tables.staleness_table(study), note=_STALENESS),
+        Section("Plots", [*how_to_read(study), *plots(study)], "grid"),
+        *more,
+    ]
+    if not findings.is_ablation:  # which has made its own comparisons
+        sections.append(_table_section("One change at a time", tables.changes_table(study), "prose"))
+    for arm in study.arms:
+        may_show_test = len(study.arms) == 1 or arm in study.chosen or not arm.can_be_chosen
+        for result in arm.results:
+            if len(study.results) == 1 or (result.config and result.config.continual.tasks):
+                sections += _evaluation_sections(result, may_show_test)
+    return sections
+
+
+def page(title: str, sections: Iterable[Section], folder: Path = Path()) -> str:
+    """Links are relative to `folder`, where the page will lie."""
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    templates.filters["link"] = lambda path: quote(os.fsencode(os.path.relpath(path.resolve(), folder.resolve())))
     return templates.get_template("page.html").render(title=title, sections=sections)
-
-
-def _side_by_side(arms: list[Arm]) -> list[Section]:
-    tables = {"Settings that differ": settings_table(arms), "All scores": scores_table(arms), "Cost": cost_table(arms)}
-    return [Section(title, [Table(header, rows)], "wrapped") for title, (header, rows) in tables.items() if rows]
-
-
-def report_sections(arms: list[Arm], metric: str | None, neighbours: Sequence[Sheet | str]) -> list[Section]:
-    results = [result for arm in arms for result in arm.results]
-    detailed = [r for r in results if len(results) == 1 or (r.config and r.config.continual.tasks)]
-    open_arms = [*chosen(arms, metric), *(arm for arm in arms if len(arms) == 1 or not arm.chooses)]
-    testable = {result.folder.path for arm in open_arms for result in arm.results}
-    staleness, changes = Table(*staleness_table(arms, metric)), Table(*changes_table(arms, metric)) if metric else None
-    notes = [Lines(warnings(results), "warnings"), Lines(findings(arms, metric), "findings")]
-    return [
-        Section("", [Table(*summary_table(arms, metric)), *notes, _NOTE]),
-        *(_side_by_side(ranked(arms, metric)) if results[0].origin else []),
-        Section("Staleness", [staleness, _STALENESS_NOTE] if staleness.rows else []),
-        Section("Plots", plots(arms, metric), "grid"),
-        Section("Neighbours", neighbours),
-        Section("One change at a time", [changes] if changes and changes.rows else [], "prose"),
-        *(section for result in detailed for section in _run_sections(result, result.folder.path in testable)),
-    ]

@@ -7,78 +7,105 @@ from typing import Any
 
 import matplotlib as mpl
 
-from moco.studies.naming import quality
-from moco.studies.report.charts import STYLE, Chart, by_age, comparison, curves, scatter
-from moco.studies.report.compare import Arm, splits
+from moco.studies.report import charts
+from moco.studies.report.charts import Axis, Chart
+from moco.studies.report.study import Arm, Study
+from moco.studies.report.tables import MEASURES
+
+_MOST_CURVES = 8
+_PERCENT = (0, 100)
+_CAN_BE_NEGATIVE = ("spearman", "ari")
+_Drawn = tuple[str, str, Chart | None]  # a title, a caption, and a chart if there is anything to draw
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plot:
     title: str
     caption: str
     chart: Chart
+    files: str = ""  # once it is saved, their path from the page, without the ending
 
     @cached_property
     def svg(self) -> bytes:
         return self.chart.render("svg")
 
 
-def _of_scores(arms: list[Arm], metric: str) -> Iterator[tuple[str, str, Chart | None]]:
+def _of_scores(study: Study, curved: list[Arm]) -> Iterator[_Drawn]:
     """Scores share an axis only if they are from the same data and split."""
-    exams = list(dict.fromkeys(arm.exam for arm in arms if arm.split))
-    for exam in exams:
-        own = [arm for arm in arms if arm.exam == exam]
-        where = splits(own)
-        axis, apart = f"{quality()[metric].title}{quality()[metric].unit}\n{where}", f", {where}" * (len(exams) > 1)
-        seeds = "Mean and 95% interval over seeds; × is one run."
-        on = "" if apart else f"On the {where}. "
-        yield f"Quality{apart}", on + seeds, comparison(own, metric, axis)
-        yield f"Learning{apart}", f"{on}Mean over seeds; a band spans them.", curves(own, metric, axis)
+    score = study.score
+    places = list(dict.fromkeys(arm.scored_on for arm in study.arms if arm.split))
+    for where in places:
+        arms = [arm for arm in study.arms if arm.scored_on == where]
+        axis = Axis(study.metric, f"{score.label}\n{where}")
+        if score.percent:
+            axis = axis._replace(possible=(-100, 100) if study.metric in _CAN_BE_NEGATIVE else _PERCENT)
+        apart = f", {where}" if len(places) > 1 else ""
+        better = f"{'Lower' if score.lower_is_better else 'Higher'} is better."
+        yield f"Quality{apart}", f"The final score on the {where}. {better}", charts.comparison(arms, axis)
+        scored = [arm for arm in arms if arm in study.scored]
+        if len(scored) > 3 and not study.is_comparison and not charts.line_key(arms):  # as in a random search
+            for key in charts.numeric_keys(scored):
+                caption = f"Each point is a setting, and others vary beside {key}. {better}"
+                yield f"Quality by {key}{apart}", caption, charts.against_drawn_values(scored, key, axis)
+        if shown := [arm for arm in arms if arm in curved]:
+            yield f"Learning{apart}", f"The score as training goes on. {better}", charts.curves(shown, axis)
 
 
-def plots(arms: list[Arm], metric: str | None) -> list[Plot]:
-    with mpl.rc_context(STYLE):
-        drawn = [
-            *(_of_scores(arms, metric) if metric else ()),
-            (
-                "Loss",
-                "On training data. Dotted: the chance level, which grows with the negatives.",
-                curves(arms, "loss", "Loss", "chance"),
-            ),
-            ("Age", "Steps since the negatives were encoded.", curves(arms, "age", "Mean age (steps)")),
-            (
-                "Drift by age",
-                "Stored against fresh features, over the run.",
-                by_age(arms, "drift_at_age/", "Drift (1 − cosine)"),
-            ),
-            ("Spread", "Near 0 is collapse, which also hides drift.", curves(arms, "spread", "Spread (1 − cosine)")),
-            (
-                "Harm",
-                "1: stale negatives leave the gradient unchanged.",
-                curves(arms, "gradient_cosine", "Gradient cosine"),
-            ),
-            (
-                "False negatives",
-                "Negatives of the query's own class.",
-                curves(arms, "same_class_share", "Same class (%)", scale=100),
-            ),
-            (
-                "Own sample",
-                "Stored entries of the query's own sample, before masking.",
-                curves(arms, "own_sample_share", "Own sample (%)", scale=100),
-            ),
-            ("Time", "Training steps only, refresh included.", comparison(arms, "train_seconds", "Seconds")),
-            (
-                "Memory",
-                "Peak of the GPU, or of the process on a CPU.",
-                comparison(arms, "peak_memory_mb", "Peak memory (MB)"),
-            ),
-        ]
+def _of_training(arms: list[Arm]) -> Iterator[_Drawn]:
+    yield (
+        "Loss",
+        "On training data. Lower is better, but only against the dotted chance level, which grows with the negatives.",
+        charts.curves(arms, Axis("loss", "Loss"), reference="chance"),
+    )
+    yield "Age", MEASURES["age"].meaning, charts.curves(arms, Axis("age", "Mean age (steps)", from_zero=True))
+    yield "Drift by age", f"{MEASURES['drift'].meaning} Each line is from one step.", charts.drift_by_age(arms)
+    spread = Axis("spread", "Spread (1 − cosine)", from_zero=True)
+    yield "Spread", MEASURES["spread"].meaning, charts.curves(arms, spread)
+    agreement = Axis("gradient_cosine", "Gradient cosine", possible=(-1, 1))
+    yield "Gradient cosine", MEASURES["gradient_cosine"].meaning, charts.curves(arms, agreement)
+    yield (
+        "False negatives",
+        "Share of the negatives that have the query's own class, and are pushed away all the same. Lower is better.",
+        charts.curves(arms, Axis("same_class_share", "Same class (%)", True, _PERCENT, scale=100)),
+    )
+    yield (
+        "Own sample",
+        "Share of the stored features that are of the query's own sample, before masking. Lower is better.",
+        charts.curves(arms, Axis("own_sample_share", "Own sample (%)", True, _PERCENT, scale=100)),
+    )
+
+
+def _with_curves(study: Study) -> list[Arm]:
+    """More would hide each other."""
+    if len(study.arms) <= _MOST_CURVES:
+        return study.arms
+    ranked = [arm for ranking in study.rankings for arm in ranking] or study.arms
+    return [arm for arm in study.arms if arm in ranked[:_MOST_CURVES]]
+
+
+def how_to_read(study: Study) -> list[str]:
+    notes = []
+    if any(len(arm.finished) > 1 for arm in study.arms):
+        notes.append(
+            "Points and lines are means over seeds. A bar is a 95% interval, × one seed, and a band spans all."
+        )
+    if len(study.arms) > _MOST_CURVES:
+        which = "best" if study.chosen else "first"
+        notes.append(f"Plots over steps and ages show the {which} {_MOST_CURVES} of the {len(study.arms)} settings.")
+    return notes
+
+
+def plots(study: Study) -> list[Plot]:
+    curved = _with_curves(study)
+    with mpl.rc_context(charts.STYLE):
+        drawn = list(_of_scores(study, curved)) if study.metric else []
+        drawn += _of_training(curved)
+        for title, key, label in (("Time", "train_seconds", "Seconds"), ("Memory", "peak_memory_mb", "Peak (MB)")):
+            drawn.append((title, MEASURES[key].meaning, charts.comparison(study.arms, Axis(key, label, True))))
     return [Plot(title, caption, chart) for title, caption, chart in drawn if chart]
 
 
 def tsne_plot(points: list[list[Any]], classes: list[str]) -> Plot:
-    with mpl.rc_context(STYLE):
-        return Plot(
-            "t-SNE", "A picture, not a measure: sizes of clusters and gaps mean little.", scatter(points, classes)
-        )
+    caption = "A picture, not a measure: sizes of clusters and gaps mean little."
+    with mpl.rc_context(charts.STYLE):
+        return Plot("t-SNE", caption, charts.scatter(points, classes))

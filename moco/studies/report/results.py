@@ -1,7 +1,8 @@
-"""Reading a run or a sweep, finished or not, and its results.csv."""
+"""Reading a run or a sweep, finished or not."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from moco.config.parse import Settings
 from moco.config.schema import Config
@@ -9,11 +10,10 @@ from moco.errors import MocoError
 from moco.runs.folder import MANIFEST, Row, RunFolder
 from moco.runs.summary import course
 from moco.studies.naming import describe
-from moco.studies.report.spreadsheet import write_rows
-from moco.studies.same_data import data_settings, require_same_data
+from moco.studies.same_data import data_identities, data_name, data_settings, require_same_data
 from moco.system.formats import read_json
 
-TESTED = "test.json"  # in the folder of a trial that its sweep chose
+TEST_SCORES = "test.json"  # in the folder of a trial that its sweep chose
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,9 @@ class Result:
     config: Config | None  # None until the run has started
     summary: Row
     rows: list[Row]
-    tested: Row | None = None  # the scores on the test split; empty if the data has none
-    split: str | None = None  # of the scores in `summary` and `rows`
+    test_scores: Row | None = None  # empty if the data has no test split
+    split: str = ""  # of the scores in `summary` and `rows`
+    scored_samples: int | None = None  # in that split. Runs before format 3 did not record it.
     origin: str = ""  # the run or sweep that it is from, where several are compared
     label: str = ""  # its setting's name, where `values` would make a poor one
     data: str = ""  # what it was scored on, where compared runs differ in that
@@ -35,63 +36,84 @@ class Result:
         return self.summary.get("steps") == 0
 
     @property
+    def seed(self) -> int:
+        return self.config.seed if self.config else self.values.get("seed") or 0
+
+    @property
     def name(self) -> str:
-        if not self.label:
-            return describe(self.values)
-        return f"{self.label} seed={self.values['seed']}" if self.values.get("seed") is not None else self.label
+        return f"{self.label} seed={self.seed}" if self.label else describe(self.values)
 
 
-def _result(path: Path, values: Settings) -> Result:
+def read_manifest(path: Path) -> Row:
+    """Empty for a run."""
+    return read_json(path / MANIFEST) if (path / MANIFEST).is_file() else {}
+
+
+def _read_result(path: Path, values: Settings, label: str = "") -> Result:
     folder = RunFolder(path)
     summary, rows = folder.summary(), folder.rows()
     if summary:
         summary |= {name: value for name, value in course(rows).items() if name not in summary}
     config = folder.config() if folder.config_file.exists() else None
-    tested = read_json(path / TESTED).get("scores") if (path / TESTED).is_file() else None
-    return Result(values, folder, config, summary, rows, tested)
+    test_scores = read_json(path / TEST_SCORES).get("scores") if (path / TEST_SCORES).is_file() else None
+    return Result(values, folder, config, summary, rows, test_scores, label=label)
 
 
 def _with_splits(results: list[Result]) -> list[Result]:
-    """Where a summary does not name its split, one with the same data settings may. Otherwise the settings do."""
-    named = {data_settings(r.config): r.summary["split"] for r in results if r.config and r.summary.get("split")}
-    return [
-        replace(r, split=named.get(data_settings(r.config), r.config.data.held_out)) if r.config else r for r in results
-    ]
+    """What a summary does not say of its split, another trial with the same data settings may."""
+    recorded: dict[tuple[str, str], Any] = {}
+    for result in results:
+        for key in ("split", "scored_samples"):
+            if result.config and result.summary.get(key):
+                recorded[data_settings(result.config), key] = result.summary[key]
+
+    def filled(result: Result) -> Result:
+        if result.config is None:
+            return result
+        settings = data_settings(result.config)
+        split = recorded.get((settings, "split"), result.config.data.held_out)
+        return replace(result, split=split, scored_samples=recorded.get((settings, "scored_samples")))
+
+    return list(map(filled, results))
+
+
+def with_data_names(results: list[Result]) -> list[Result]:
+    """Names the data of each run, if they read more than one set."""
+    begun = {result.folder.path: (result.config, result.summary) for result in results if result.config}
+    identities = dict(zip(begun, data_identities(list(begun.values()))))
+    names = {identities[path]: Path(data_name(config)).name for path, (config, _) in begun.items()}
+    if len(names) < 2:
+        return results
+    if len(set(names.values())) < len(names):
+        names = {identity: f"{name} ({identity.rpartition('-')[2][:6]})" for identity, name in names.items()}
+    return [replace(result, data=names.get(identities.get(result.folder.path, ""), "")) for result in results]
 
 
 def read_results(path: Path) -> list[Result]:
-    if (path / MANIFEST).is_file():
-        results = [_result(path / name, values) for name, values in read_json(path / MANIFEST)["trials"].items()]
+    if manifest := read_manifest(path):
+        labels = manifest.get("labels", {})  # an ablation's names for its variants
+        results = [
+            _read_result(path / name, values, labels.get(values.get("variant"), ""))
+            for name, values in manifest["trials"].items()
+        ]
         require_same_data((r.folder.path.name, r.config, r.summary) for r in results if r.config)
+        if len({data_name(result.config) for result in results if result.config}) > 1:
+            results = with_data_names(results)
         return _with_splits(results)
     if not path.exists():
         raise MocoError(f"{path} does not exist.")
     if not RunFolder(path).config_file.is_file():
         raise MocoError(f"{path} is neither a run nor a sweep: it has no config.yaml and no {MANIFEST}.")
-    return _with_splits([_result(path, {})])
-
-
-def read_metric(path: Path) -> str | None:
-    """The metric that a sweep's file named."""
-    return read_json(path / MANIFEST).get("metric") if (path / MANIFEST).is_file() else None
+    return _with_splits([_read_result(path, {})])
 
 
 def results_table(results: list[Result]) -> tuple[list[Row], list[str]]:
-    """A row a trial, and the columns: swept keys, summary keys, the split, then how the trial stands."""
-    columns = [
-        *["setting"] * bool(results[0].label),
-        *results[0].values,
-        *dict.fromkeys(key for result in results for key in result.summary if key != "format"),
-        "split",
-    ]
-    rows = [
-        {"setting": r.label, **r.values, **r.summary, "split": r.split, "status": r.folder.status}
-        | {"folder": str(r.folder.path) if r.origin else r.folder.path.name}
-        for r in results
-    ]
-    return rows, [*dict.fromkeys(columns), "status", "folder"]
-
-
-def write_csv(path: Path, results: list[Result]) -> None:
-    rows, columns = results_table(results)
-    write_rows(path, [columns, *([row.get(column) for column in columns] for row in rows)])
+    """The rows of results.csv, one for each trial, and its columns."""
+    rows = []
+    for result in results:
+        folder = str(result.folder.path) if result.origin else result.folder.path.name
+        state = {"split": result.split or None, "status": result.folder.status, "folder": folder}
+        rows.append({"setting": result.label, **result.values, **result.summary, **state})
+    names = ["setting"] if results[0].label else []
+    measures = [key for result in results for key in result.summary if key != "format"]
+    return rows, [*dict.fromkeys([*names, *results[0].values, *measures, "split"]), "status", "folder"]

@@ -1,6 +1,5 @@
-"""Every trial of a grid, checked and given its folder."""
+"""Every trial of a grid, checked and given its folder and the split that it is scored on."""
 
-import itertools
 import os
 import re
 from collections.abc import Callable
@@ -9,14 +8,15 @@ from pathlib import Path
 
 from moco.config import recipes
 from moco.config.identity import experiment, experiment_hash, short_hash
-from moco.config.parse import FIELDS, Settings, amend, fields, settings_of
+from moco.config.parse import FIELDS, Settings, amend, expand_variant, fields, settings_of
 from moco.config.rules import check_launch
 from moco.config.schema import Config
 from moco.errors import MocoError
-from moco.runs.folder import RunFolder
+from moco.runs.folder import MANIFEST, RunFolder
 from moco.studies.naming import SPLIT, describe
 from moco.studies.sweep.grid import Grid
-from moco.studies.sweep.split import default_split, names_split
+from moco.studies.sweep.survey import Survey
+from moco.system.formats import read_json
 
 
 @dataclass(frozen=True)
@@ -29,40 +29,68 @@ class Trial:
         return describe(self.values) or "the only trial"
 
 
-def sweep_folder(name: str, grid: Grid) -> Path:
-    if len(grid.get("out", ())) > 1:
+def _names_split(settings: Settings) -> bool:
+    """Whether these settings of a trial, their variant or their recipe choose the split."""
+    given = expand_variant(settings)
+    return SPLIT in given or SPLIT in recipes.read(recipes.find(str(given.get("recipe", recipes.DEMO))))
+
+
+def default_split(root: Path) -> str:
+    """For trials that name none. A sweep from format 1 does not record it, and keeps the one that it began with."""
+    if not (root / MANIFEST).is_file():
+        return "validation"
+    manifest = read_json(root / MANIFEST)
+    if "default_split" in manifest:
+        return str(manifest["default_split"])
+    folders = (RunFolder(root / name) for name in manifest["trials"])
+    began_on_test = any(f.config().data.held_out == "test" for f in folders if f.config_file.exists())
+    return "test" if began_on_test else "validation"
+
+
+def for_agent(config: Config, recipe: str | None, overrides: Settings) -> Config:
+    """W&B chooses by the scores that it is sent, so they are from validation, as in a local sweep.
+
+    `config` is what `recipe` and `overrides` give.
+    """
+    given = ({"recipe": recipe} if recipe else {}) | overrides
+    if os.environ.get("WANDB_SWEEP_ID") and not _names_split(given) and Survey().can_validate(config):
+        return recipes.load(recipe, overrides | {SPLIT: "validation"})
+    return config
+
+
+def sweep_folder(grid: Grid) -> Path:
+    if "out" in grid.swept:
         raise MocoError("out is the folder of the whole sweep, and takes one value.")
+    if "out" in grid.values:
+        return Path(grid.values["out"][0]).expanduser().absolute()
     # Named for the keys and not their values, so that adding a value finds the finished trials.
-    keys = sorted(grid.keys() & (experiment(Config()).keys() | fields().keys() - FIELDS.keys()) - {"seed"})
-    if "out" in grid:
-        return Path(grid["out"][0]).expanduser().absolute()
-    # A sweep from format 1 had these without saying so. Saying so, as the studies do, still finds it.
-    implied = {SPLIT: ["test"], "refresh.budget": ["256"]}
-    unsaid = [key for key in keys if grid[key] != implied.get(key)]
-    named, unpinned = (Path(f"sweeps/{name}-{short_hash(each)}") for each in (keys, unsaid))
-    earlier = grid.get(SPLIT) == ["test"] and not named.exists() and default_split(unpinned) == "test"
-    return (unpinned if earlier else named).absolute()
+    keys = sorted(set(grid.keys) & (experiment(Config()).keys() | fields().keys() - FIELDS.keys()) - {"seed"})
+    folder = Path(f"sweeps/{grid.name}-{short_hash(keys)}").absolute()
+    # These were the defaults in format 1. The studies now state them, and still find the folders that they had then.
+    old_defaults = {SPLIT: ["test"], "refresh.budget": ["256"]}
+    old_keys = [key for key in keys if key not in old_defaults or grid.values.get(key) != old_defaults[key]]
+    old_folder = folder.with_name(f"{grid.name}-{short_hash(old_keys)}")
+    is_old = grid.values.get(SPLIT) == ["test"] and not folder.exists() and default_split(old_folder) == "test"
+    return old_folder if is_old else folder
 
 
 def plan(
-    name: str, grid: Grid, processes: int, can_validate: Callable[[Config], bool] = lambda config: True
+    grid: Grid, processes: int, can_validate: Callable[[Config], bool] = lambda config: True
 ) -> tuple[Path, list[Trial]]:
-    root = sweep_folder(name, grid)
+    root, swept = sweep_folder(grid), grid.swept
     if RunFolder(root).config_file.exists():
         raise MocoError(f"{root} is a run folder. Choose another `out` for the sweep.")
     existing = {path.name.rpartition("-")[2]: path for path in root.glob("*-*") if path.is_dir()}
-    swept = [key for key, values in grid.items() if len(values) > 1]
     group = (os.environ.get("WANDB_RUN_GROUP") or root.name)[:128]
     validates = default_split(root) == "validation"
     trials: dict[str, Trial] = {}
-    for combination in itertools.product(*grid.values()):
-        chosen = dict(zip(grid, combination))
+    for chosen in grid.combinations():
         try:
             config = recipes.load(None, chosen | {"out": str(root)})
             check_launch(config, processes)
         except MocoError as error:
             raise MocoError(f"Nothing was started. {describe({k: chosen[k] for k in swept})}\n{error}") from error
-        if validates and not names_split(chosen) and can_validate(config):
+        if validates and not _names_split(chosen) and can_validate(config):
             config = amend(config, {SPLIT: "validation"})
         settings = settings_of(config)
         values = {key: settings.get(key, chosen[key]) for key in swept}

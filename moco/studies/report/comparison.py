@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from moco.config.identity import experiment, short_hash
+from moco.config.identity import experiment
 from moco.config.parse import Settings
 from moco.data.notices import counted, some
 from moco.errors import MocoError
 from moco.studies.naming import describe
-from moco.studies.report.results import Result, read_results
-from moco.studies.same_data import FINGERPRINT, data_name, data_settings
+from moco.studies.report.results import Result, read_results, with_data_names
+from moco.studies.same_data import FINGERPRINT, scheme
 
 log = logging.getLogger("moco")
 ORIGIN = "from"  # a value like a swept key's, which tells apart runs that their settings do not
@@ -48,18 +48,6 @@ def _read(paths: Sequence[Path]) -> list[Result]:
     return list(found.values())
 
 
-def _with_data(results: list[Result]) -> list[Result]:
-    """Data is the same if its content is, wherever it lies. Where that is unknown, its settings must be the same."""
-    told = [data_settings(r.config) if r.config else "" for r in results]
-    known = {settings: r.summary[FINGERPRINT] for settings, r in zip(told, results) if r.summary.get(FINGERPRINT)}
-    marks = [r.summary.get(FINGERPRINT) or known.get(one) or short_hash(one) for one, r in zip(told, results)]
-    names = {mark: Path(data_name(r.config)).name for mark, r in zip(marks, results) if r.config}
-    if len(names) == 1:
-        return results
-    shared = len(set(names.values())) < len(names)
-    return [replace(r, data=names[mark] + f" ({mark[:6]})" * shared) for mark, r in zip(marks, results)]
-
-
 def _settings(result: Result) -> Settings:
     settings = experiment(result.config) if result.config else {}
     if not result.data:  # all read the same, wherever each found it
@@ -84,7 +72,7 @@ def _groups(results: list[Result], keys: list[str]) -> Iterator[tuple[Settings, 
         alike[repr([values, result.data, result.is_baseline])].append((values, result))
     for members in alike.values():
         values, own = members[0][0], [result for _, result in members]
-        if len({r.config and r.config.seed for r in own}) == len(own):
+        if len({result.seed for result in own}) == len(own):
             yield values, own
         else:
             for origin in dict.fromkeys(result.origin for result in own):
@@ -98,7 +86,7 @@ def _origins(results: list[Result]) -> str:
 def _label(values: Settings, own: list[Result], keys: list[str]) -> str:
     """`keys` are those in which trained runs differ."""
     first = own[0]
-    swept = describe({key: value for key, value in first.values.items() if key != "seed"})
+    swept = first.label or describe({key: value for key, value in first.values.items() if key != "seed"})
     by_settings = describe({key: values[key] for key in keys})
     if first.is_baseline and first.config and ORIGIN not in values:
         return f"{first.config.model.backbone}, as published"
@@ -108,7 +96,7 @@ def _label(values: Settings, own: list[Result], keys: list[str]) -> str:
 
 
 def gather(paths: Sequence[Path]) -> list[Result]:
-    results = _with_data(_read(paths))
+    results = with_data_names(_read(paths))
     keys = _differing([_settings(result) for result in results])
     trained = _differing([_settings(result) for result in results if not result.is_baseline])
     groups = list(_groups(results, keys))
@@ -126,11 +114,16 @@ def gather(paths: Sequence[Path]) -> list[Result]:
 
 
 def mismatches(results: list[Result]) -> Iterator[str]:
-    """What a reader must know before comparing runs that were not planned together."""
-    if not results[0].origin:
-        return
+    """What a reader must know before comparing these runs."""
     if names := sorted({result.data for result in results} - {""}):
         yield f"These runs read different data ({', '.join(names)}). Scores are compared only within each."
+    if len({scheme(result.summary[FINGERPRINT]) for result in results if result.summary.get(FINGERPRINT)}) > 1:
+        yield (
+            "These runs are from releases whose records of the data cannot be compared. "
+            "Where their data settings are the same, the data is taken to be the same."
+        )
+    if not results[0].origin:
+        return
     if unknown := [result for result in results if result.summary and not result.summary.get(FINGERPRINT)]:
         yield f"{_origins(unknown)}: there is no record of the data, which is taken to be what its settings now name."
     for data in dict.fromkeys(result.data for result in results):
