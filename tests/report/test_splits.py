@@ -33,7 +33,7 @@ def test_only_the_chosen_settings_test_score_is_shown(capsys):
     assert "queue.size=2 has no test score yet" in reported(capsys) and "test_knn" not in results()[0]
     score_on_test(trial3=67)
     output = reported(capsys)
-    assert "no part in the choice, queue.size=2 scores 66.00 ± 12.71" in output
+    assert "no part in the choice, “queue.size=2” scores 66.00 ± 12.71" in output
     assert [row["test_knn"] for row in results()] == ["", "", "65", "67"]
     assert [row["on test"] for row in cells("on test")] == ["", "66.00 ± 12.71"]
     assert "98.75" not in output + Path("sweep/report.html").read_text()

@@ -54,7 +54,7 @@ def test_a_sweep_chooses_on_validation_and_tests_its_choice_once(capsys):
     assert {RunFolder(f"sweep/{row['folder']}").config().data.held_out for row in rows} == {"validation"}
     best = max((rows[:2], rows[2:]), key=lambda arm: sum(float(row["knn"]) for row in arm))
     assert [row for row in rows if row["test_knn"]] == best and len(list(Path("sweep").glob("*/eval-*.json"))) == 2
-    assert f"no part in the choice, train.lr={best[0]['train.lr']} scores" in output
+    assert f"no part in the choice, “train.lr={best[0]['train.lr']}” scores" in output
     assert "Scoring" not in swept(capsys, *arguments) and results() == rows
     alone = evaluate(Path("sweep", best[0]["folder"]), {"data.held_out": "test", "eval.metrics": "knn"})
     assert float(best[0]["test_knn"]) == alone["knn"] != float(best[0]["knn"])

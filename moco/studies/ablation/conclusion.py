@@ -86,7 +86,7 @@ class Conclusion:
         clear = [name for name, pairs in self.parts().items() if self._is_clear(pairs)]
         causes = f"Of its parts, these runs show an effect of {listed(clear)}." if clear else ""
         return [
-            f"Training the recipe changes {title} on the {split} split by {gain:+}, {gain.verdict}. "
+            f"Training the recipe changes {title} on the {split} split by {gain:+} ({gain.verdict}). "
             + (causes or "These runs show no effect of any one part."),
             *(self._sentence(f"From {name}", pairs) for name, pairs in self.parts().items()),
             *(self._sentence(f"Outside that sum, {name}", pairs) for name, pairs in self.checks().items()),

@@ -161,6 +161,8 @@ def _against_number(arms: list[Arm], key: str, axis: Axis) -> Chart:
     logarithmic = _is_logarithmic(values)
     for index, ((name, members), legend) in enumerate(zip(series.items(), short_names(list(series)))):
         points = {arm.values[key]: arm.by_seed(axis.measure) for arm in members if arm.by_seed(axis.measure)}
+        if not points:
+            continue
         shift = 0.05 * (index - (len(series) - 1) / 2)  # keeps the bars of different series apart
         x = [value * (1 + shift) if logarithmic else values.index(value) + shift for value in points]
         found = [chart.note_estimate(name, {key: value}, seeds) for value, seeds in points.items()]
@@ -246,7 +248,9 @@ def _band(chart: Chart, arm: Arm, name: str, x_name: str, points: Points, pen: M
         chart.note(name, {x_name: place}, found[place], min(found[place].values()), max(found[place].values()))
     means, low, high = ([row[column] for row in chart.table[first:]] for column in ("mean", "low", "high"))
     if x:
-        chart.axes.plot(x, means, **{"label": _label(arm.legend), "markevery": 1 + len(x) // 8, **pen})
+        chart.axes.plot(
+            x, means, **{"label": _label(arm.legend), "markevery": 1 + len(x) // 8, "clip_on": False, **pen}
+        )
     if low != high:
         chart.axes.fill_between(x, low, high, color=pen["color"], alpha=0.18, linewidth=0)
     return x

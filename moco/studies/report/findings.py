@@ -15,7 +15,7 @@ from moco.studies.report.comparison import ORIGIN, mismatches
 from moco.studies.report.results import Result
 from moco.studies.report.study import Arm, Study
 from moco.studies.same_data import NAMED, data_name
-from moco.studies.verdicts import Verdict, difference, sampling_margin
+from moco.studies.verdicts import Difference, Verdict, difference, sampling_margin
 
 _WARNING = "Warning: "
 _FROM_A_LOG = 5  # the last so many, since a count of skipped files follows their names
@@ -83,7 +83,7 @@ def _introduction(study: Study) -> list[str]:
     runs = "one seed" if seeds == "1" else f"{seeds} seeds"
     if len(study.arms) > 1:
         keys = [key for key in study.arms[0].values if key not in (ORIGIN, "variant")]
-        varied = f" They differ in {some(keys, 6)}." if keys else ""
+        varied = f" They differ in {listed(keys) if len(keys) <= 6 else some(keys, 6)}." if keys else ""
         each = f", with {runs} each" if seeds else ""
         lines.append(f"{len(study.arms)} settings are compared{each}.{varied}")
     elif trained:
@@ -106,7 +106,10 @@ def _alone(study: Study, arm: Arm) -> Iterator[str]:
         yield f"best.pt is from step {best['best_step']}, where it scored {best[f'best_{metric}']:.2f}."
 
 
-def _gaps(lines: list[str]) -> list[str]:
+def _gaps(others: list[Arm], gaps: list[Difference]) -> list[str]:
+    if len(gaps) > NAMED and all(gap.verdict is Verdict.ONE_SEED for gap in gaps):
+        return []  # the table says as much
+    lines = [f"{other.name} against it: {gap:+}, {gap.verdict}." for other, gap in zip(others, gaps)]
     if len(lines) <= _MOST_GAPS:
         return lines
     return [*lines[:_MOST_GAPS], f"The table has {counted(len(lines) - _MOST_GAPS, 'more setting')}."]
@@ -125,7 +128,7 @@ def _against_best(study: Study, best: Arm, others: list[Arm]) -> Iterator[str]:
         answer = "That may be luck: these runs do not show that it beats any other setting."
     extreme = "Lowest" if study.score.lower_is_better else "Highest"
     yield f"{extreme} {study.score.title}: {best.name}, {best.estimate(study.metric)} on the {best.scored_on}. {answer}"
-    yield from _gaps([f"{other.name} against it: {gap:+}, {gap.verdict}." for other, gap in zip(others, gaps)])
+    yield from _gaps(others, gaps)
 
 
 def _against_first(study: Study, first: Arm, others: list[Arm]) -> Iterator[str]:
@@ -135,12 +138,12 @@ def _against_first(study: Study, first: Arm, others: list[Arm]) -> Iterator[str]
         f"{study.score.title} of {first.name}: {first.estimate(study.metric)} on the {first.scored_on}. "
         f"Other settings shown to differ from it: {differing or 'none'} of {len(others)}."
     )
-    yield from _gaps([f"{other.name} against it: {gap:+}, {gap.verdict}." for other, gap in zip(others, gaps)])
+    yield from _gaps(others, gaps)
 
 
 def _on_test_split(study: Study, best: Arm) -> Iterator[str]:
     if estimate := best.estimate(f"test_{study.metric}"):
-        yield f"On the test split, which had no part in the choice, {best.name} scores {estimate}."
+        yield f"On the test split, which had no part in the choice, “{best.name}” scores {estimate}."
         if any(result.config.continual.tasks for result in best.results if result.config):
             yield "The test score's prototypes are from all training samples, not the exemplars."
     elif any(result.test_scores == {} for result in best.results):
@@ -219,13 +222,13 @@ def _logged_warnings(result: Result) -> Iterator[str]:
     yield from distinct[-_FROM_A_LOG:]
 
 
-def _own_warnings(result: Result) -> Iterator[str]:
+def _own_warnings(result: Result, alone: bool) -> Iterator[str]:
     if result.folder.status == "failed":
         yield f"failed, and counts in no mean. {result.folder.failure_file.read_text('utf-8').strip()}"
     if collapse := describe_collapse(result.rows):
         yield f"{collapse}."
     if result.config and (decline := finished_decline(result.config, result.rows, result.summary)):
-        yield decline
+        yield decline if alone else f"{DECLINE}."
     yield from _logged_warnings(result)
 
 
@@ -233,7 +236,7 @@ def _warnings(results: list[Result]) -> list[str]:
     """Each once, with the trials that it concerns."""
     concerned = defaultdict(list)
     for result in results:
-        for line in _own_warnings(result):
+        for line in _own_warnings(result, alone=len(results) == 1):
             concerned[line].append(result.name)
     lines = list(mismatches(results))
     for line, names in concerned.items():

@@ -24,6 +24,10 @@ _STALENESS = (
     "Stored negatives were encoded by an earlier state of the encoder, so they go stale. These are means over the "
     "run, on training data. In brackets is the worst single measurement."
 )
+_CONTROLS = (
+    "The recipe takes its negatives from a store of features from earlier steps. That makes them more and older, and "
+    "usually comes with a slowly moving key encoder (momentum). Each control changes some of this and keeps the rest."
+)
 _OTHER_SCORES = {
     "alignment": "Distance between the features of two views of one sample. Lower is better.",
     "uniformity": "How unevenly the features cover the sphere. Lower is better.",
@@ -103,9 +107,12 @@ def report_sections(study: Study, findings: Findings, downloads: list[str], more
             _table_section("All scores", tables.scores_table(study.arms)),
             _table_section("Cost", tables.cost_table(study.arms)),
         ]
+    if findings.is_ablation:
+        changed = Table(["setting", "its own values"], [[arm.name, arm.values["variant"]] for arm in study.arms])
+        sections.append(_table_section("The controls", changed, "prose", _CONTROLS))
     sections += [
         _table_section("Staleness", tables.staleness_table(study), note=_STALENESS),
-        Section("Plots", [*how_to_read(study), *plots(study)], "grid"),
+        Section("Plots", [" ".join(how_to_read(study)), *plots(study)], "grid"),
         *more,
     ]
     if not findings.is_ablation:  # which has made its own comparisons

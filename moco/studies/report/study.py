@@ -91,14 +91,16 @@ def is_number(value: Any) -> bool:
 
 
 def _in_natural_order(arms: list[Arm]) -> list[Arm]:
-    """Baselines first. Numbers ascend, and other values stand as they were given."""
+    """Baselines first, and the arms of a sweep together. Numbers ascend, and other values stand as given."""
 
     given = {key: [arm.values[key] for arm in arms] for key in arms[0].values}
 
     def position(arm: Arm) -> list[tuple[int, float]]:
         return [(1, value) if is_number(value) else (0, given[key].index(value)) for key, value in arm.values.items()]
 
-    return sorted(arms, key=lambda arm: (not arm.is_baseline, position(arm)))
+    origins = [arm.results[0].origin if len(given) > 1 else "" for arm in arms]  # of compared runs and sweeps
+    first_of_origin = {arm: origins.index(origin) for arm, origin in zip(arms, origins)}
+    return sorted(arms, key=lambda arm: (not arm.is_baseline, first_of_origin[arm], position(arm)))
 
 
 def _group_arms(results: list[Result]) -> list[Arm]:

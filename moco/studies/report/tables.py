@@ -97,7 +97,8 @@ def _table(arms: list[Arm], columns: dict[str, list[str]], keys: Sequence[str], 
     columns, meanings = {"setting": list(map(_name, arms))} | columns, dict(meanings)
     for key in keys:
         title = f"{MEASURES[key].title} (worst)" if key in WORST else MEASURES[key].title
-        columns[title], meanings[title] = [_mean_cell(arm, key) for arm in arms], MEASURES[key].meaning
+        columns[title] = [_mean_cell(arm, key) for arm in arms]
+        meanings[title] = ("Over the whole run. " if title.startswith("mean ") else "") + MEASURES[key].meaning
     empty = {title for title, cells in columns.items() if not any(cells)}
     shown = {title: cells for title, cells in columns.items() if title not in empty}
     explained = {title: meaning for title, meaning in meanings.items() if meaning and title not in empty}

@@ -20,7 +20,7 @@ _SAME_SCORES = ("eval.metrics", "data.workers", "train.device")  # settings that
 
 
 def _score_on_test(result: Result, device: str, survey: Survey) -> None:
-    from moco.studies.evaluate import evaluate
+    from moco.studies.evaluate import evaluate, quietly
 
     config, scores = result.folder.config(), {}
     found = survey.on_split(config, "test")
@@ -28,7 +28,8 @@ def _score_on_test(result: Result, device: str, survey: Survey) -> None:
         log.info("Scoring %s on the test split", result.folder.path.name)
         settings = {SPLIT: "test", "eval.metrics": config.eval.metrics, "train.device": device}
         try:
-            scores = evaluate(result.folder.path, settings)
+            with quietly(logging.WARNING):
+                scores = evaluate(result.folder.path, settings)
         except MocoError as error:
             raise MocoError(f"{result.folder.path} could not be scored on the test split: {error}") from error
     write_json(result.folder.path / TEST_SCORES, {"scores": scores})
