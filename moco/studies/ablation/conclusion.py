@@ -25,7 +25,7 @@ class Conclusion:
         replaces_policy = younger is not None and younger.refresh != config.refresh and Name.UNREFRESHED in scores
         self._younger_than = Name.UNREFRESHED if replaces_policy else Name.RECIPE
         self.others = [name for name in scores if name not in (Name.RECIPE, UNTRAINED)]
-        self._comparisons = 1 + len(self.parts()) + len(self.checks()) + len(self.others)
+        self._comparisons = len(self.parts()) - 1 + len(self.checks()) + len(self.others)
 
     def parts(self) -> dict[str, Pairs]:
         """The steps from the untrained encoder through the controls to the recipe. They add up to its gain."""
@@ -57,7 +57,8 @@ class Conclusion:
         if not all(name in self.scores and self.scores[name].by_seed for pair in pairs for name in pair):
             return None
         scores = [(self.scores[first], self.scores[second]) for first, second in pairs]
-        return difference(scores, self.metric, self._comparisons)
+        between_arms = pairs[0][1] != UNTRAINED  # whether training helps at all is no pick among many
+        return difference(scores, self.metric, self._comparisons if between_arms else 1)
 
     def _sentence(self, subject: str, pairs: Pairs) -> str:
         gap = self.effect(pairs)

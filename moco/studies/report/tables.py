@@ -210,7 +210,7 @@ def _tex_lines(table: Table, caption: str) -> Iterator[str]:
     yield r"% Written by moco report. It needs \usepackage{booktabs}."
     yield r"\begin{table*}[t]"
     yield rf"\caption{{{_tex(caption)}}}"
-    yield r"\centering\footnotesize\setlength{\tabcolsep}{4pt}"
+    yield r"\smallskip\centering\footnotesize\setlength{\tabcolsep}{3pt}"
     yield rf"\begin{{tabular}}{{@{{}}{first}{'r' * (len(titles) - 1)}@{{}}}}"
     yield r"\toprule"
     yield " & ".join(rf"\shortstack[r]{{{title}}}" for title in titles) + r" \\"
