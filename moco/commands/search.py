@@ -21,8 +21,9 @@ def run(options: Namespace) -> None:
         raise MocoError(f"{options.out} must end in .csv.")
     if options.top < 1:
         raise MocoError(f"--top={options.top} must be at least 1.")
-    for absent in (one for one in (options.gallery, options.queries) if not one.exists()):
-        raise MocoError(f"{absent} does not exist.")
+    for given in (options.gallery, options.queries):
+        if not given.exists():
+            raise MocoError(f"{given} does not exist.")
     require_new(options.out, options.out.with_suffix(".html"))
     from moco.studies.search import search
 

@@ -15,13 +15,14 @@ from scipy.special import ndtri, stdtrit
 
 from moco.runs.scores import known_scores
 
-ERROR_RATE = 0.05
+_INTERVAL_RATE = 0.05
+_VERDICT_RATE = 0.04  # for a whole sweep. It stays under 5% although seeds are not quite normal.
 _TIE = 1e-4  # a deviation this small is rounding
 
 
 class Verdict(StrEnum):
     DIFFERENT = "beyond noise"
-    UNCONFIRMED = "may be chance among this many comparisons"
+    UNCONFIRMED = "outside its interval, but may be chance"
     SEEDS_ONLY = "beyond seed noise, but the noise of the scored samples is unknown"
     WITHIN_NOISE = "within noise"
     ONE_SEED = "one seed cannot tell this from noise"
@@ -50,7 +51,7 @@ class Estimate:
     def over_seeds(values: Sequence[float]) -> "Estimate":
         """Seeds that tie have no interval: scores move in whole samples, so they can tie by chance."""
         varies = len(values) > 1 and stdev(values) > _TIE
-        return Estimate(fmean(values), _seed_margin(values, ERROR_RATE) if varies else None)
+        return Estimate(fmean(values), _seed_margin(values, _INTERVAL_RATE) if varies else None)
 
     def __format__(self, sign: str) -> str:
         mean = f"{self.mean:{sign}.2f}"
@@ -70,7 +71,7 @@ def _seed_margin(values: Sequence[float], error_rate: float) -> float:
     return float(stdtrit(count - 1, 1 - error_rate / 2)) * stdev(values) / math.sqrt(count)
 
 
-def sampling_margin(scores: Scores, metric: str, error_rate: float = ERROR_RATE) -> float | None:
+def sampling_margin(scores: Scores, metric: str, error_rate: float = _INTERVAL_RATE) -> float | None:
     """How far other held-out samples could move this score. More seeds do not shrink it: they score the same ones."""
     score = known_scores()[metric]
     if not scores.samples or not score.percent:
@@ -114,11 +115,11 @@ def difference(pairs: Sequence[tuple[Scores, Scores]], metric: str, comparisons:
         of_samples = [sampling_margin(scores, metric, error_rate) or 0 for scores in sides]
         return math.hypot(*of_seeds, *of_samples)
 
-    own = margin(ERROR_RATE)
+    own = margin(_INTERVAL_RATE)
     if not counted and all(stdev(values) <= _TIE for values in terms):
         return Difference(gap, None, Verdict.TIED)
     if abs(gap) <= own:
         return Difference(gap, own, Verdict.WITHIN_NOISE)
-    if abs(gap) <= margin(ERROR_RATE / comparisons):
+    if abs(gap) <= margin(_VERDICT_RATE / comparisons):
         return Difference(gap, own, Verdict.UNCONFIRMED)
     return Difference(gap, own, Verdict.DIFFERENT if counted else Verdict.SEEDS_ONLY)

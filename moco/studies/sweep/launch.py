@@ -41,9 +41,9 @@ def visible_gpus() -> list[str]:
 
 def slot_environments(jobs: int, processes: int, gpus: list[str]) -> list[dict[str, str]]:
     """What sets each side-by-side trial apart: its GPUs, and its share of the cores that this job may use."""
-    threads = {"OMP_NUM_THREADS": str(max(1, cpu_count() // (jobs * processes)))}
     if jobs == 1:
         return [{}]
+    threads = {"OMP_NUM_THREADS": str(max(1, cpu_count() // (jobs * processes)))}
     shares = [[gpus[(slot * processes + i) % len(gpus)] for i in range(processes) if gpus] for slot in range(jobs)]
     return [threads | ({"CUDA_VISIBLE_DEVICES": ",".join(share)} if share else {}) for share in shares]
 
@@ -85,12 +85,14 @@ def _start(trial: Trial, processes: int, environment: dict[str, str]) -> subproc
         )
 
 
-def _record_failure(trial: Trial, code: int) -> None:
-    lines = trial.folder.log_file.read_text(errors="replace").strip().splitlines()
-    this_attempt = lines[
-        max((i for i, line in enumerate(lines) if line.startswith(("Training in", "Resuming"))), default=0) :
-    ]
-    causes = [line.removeprefix("moco: ") for line in this_attempt if line.startswith("moco: ")]
+def _log_size(trial: Trial) -> int:
+    return trial.folder.log_file.stat().st_size if trial.folder.log_file.exists() else 0
+
+
+def _record_failure(trial: Trial, code: int, log_start: int) -> None:
+    """`log_start` is where this attempt's output begins."""
+    lines = trial.folder.log_file.read_bytes()[log_start:].decode(errors="replace").splitlines()
+    causes = [line.removeprefix("moco: ") for line in lines if line.startswith("moco: ")]
     cause = causes[-1] if causes else f"The trial ended with status {code}."
     write_text(trial.folder.failure_file, cause + "\n")
     log.warning("%s failed: %s See %s", trial, cause, trial.folder.log_file)
@@ -101,27 +103,27 @@ def run_trials(
 ) -> None:
     """`check` sees each trial that ends. If it raises, the others save and stop."""
     waiting = list(trials)
-    running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}
+    running: dict[int, tuple[Trial, int, subprocess.Popen[bytes]]] = {}
     with StopRequest() as request:
         try:
             while (waiting or running) and not request.signal:
                 for slot, environment in enumerate(slots):
-                    if slot in running and (code := running[slot][1].poll()) is not None:
-                        trial, _ = running.pop(slot)
+                    if slot in running and (code := running[slot][2].poll()) is not None:
+                        trial, log_start, _ = running.pop(slot)
                         if not trial.folder.finished:
-                            _record_failure(trial, code)
+                            _record_failure(trial, code, log_start)
                         elif collapse := describe_collapse(trial.folder.rows()):
                             log.warning("%s: %s.", trial, collapse)
                         check(trial)
                     if slot not in running and waiting:
                         trial = waiting.pop(0)
                         log.info("[%d/%d] %s", len(trials) - len(waiting), len(trials), trial)
-                        running[slot] = trial, _start(trial, processes, environment)
+                        running[slot] = trial, _log_size(trial), _start(trial, processes, environment)
                 time.sleep(0.1)
         finally:
-            for _, process in running.values():
+            for *_, process in running.values():
                 process.terminate()
-            for _, process in running.values():
+            for *_, process in running.values():
                 process.wait()
         if request.signal:
             raise Stopped("The sweep was stopped and its trials saved. The same command continues.", request.signal)
