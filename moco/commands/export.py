@@ -5,9 +5,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from moco.commands.arguments import path
+from moco.runs.best_checkpoint import finished_decline
 from moco.runs.collapse import describe_collapse
 from moco.runs.folder import RunFolder
-from moco.runs.standing import finished_decline
 
 log = logging.getLogger("moco")
 

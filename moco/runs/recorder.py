@@ -7,9 +7,9 @@ from moco.config.schema import Config
 from moco.runs.export import export
 from moco.runs.folder import Row, RunFolder
 from moco.runs.progress import Display, describe_scores
-from moco.runs.remote import WandbLogger
 from moco.runs.sheets.neighbours import neighbours_sheet
 from moco.runs.sheets.views import views_sheet
+from moco.runs.wandb_logger import WandbLogger
 from moco.training.step import Learner
 
 log = logging.getLogger("moco")

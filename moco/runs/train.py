@@ -7,19 +7,20 @@ from functools import partial
 import torch
 
 from moco.config.parse import amend, as_saved
+from moco.config.registry import Part
 from moco.config.schema import Config
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job, join, local_rank
 from moco.errors import MocoError
 from moco.runs import checkpoint, record
+from moco.runs.best_checkpoint import Evaluations, require_keepable
 from moco.runs.build import build_trainer, with_precision
 from moco.runs.extend import Origin, find_origin
 from moco.runs.folder import Row, RunFolder
 from moco.runs.opening import build_source
 from moco.runs.recorder import Recorder
-from moco.runs.remote import answer_agent
-from moco.runs.standing import Standing, require_keepable
 from moco.runs.summary import provenance, summarise
+from moco.runs.wandb_logger import answer_agent
 from moco.system.device import choose_device, device_name, peak_memory_mb, tune_process
 from moco.system.files import exclusive
 from moco.system.formats import write_json
@@ -43,11 +44,13 @@ def train(config: Config) -> Row:
             return with_precision(settled, device), folder.finished, folder.checkpoint.exists()
 
         resolved, finished, started = job.on_leader(claim)
-        changed = ", ".join(map(str, past.changed_parts(resolved))) if job.leads and (started or origin) else ""
-        if finished and job.leads and folder.changed_parts(resolved, last=True):
-            raise MocoError(f"{folder.path} is finished, but with another version of {changed}. Choose another `out`.")
-        if changed and not finished:
-            log.warning("The source of %s has changed since this run began. It goes on with the new one.", changed)
+        has_past = finished or started or origin
+        changed = past.changed_parts(resolved, last=finished) if job.leads and has_past else []
+        names = ", ".join(map(str, changed))
+        if changed and finished:
+            raise MocoError(f"{folder.path} is finished, but with another version of {names}. Choose another `out`.")
+        if changed:
+            log.warning("The source of %s has changed since this run began. It resumes with the new one.", names)
         if finished:
             job.on_leader(lambda: _require_same_data(resolved, folder))
             log.info("%s is finished already. To train again, choose another `out`.", folder.path)
@@ -57,16 +60,20 @@ def train(config: Config) -> Row:
         if job.leads and not started and folder.rows() not in ([], origin and past.rows()):
             raise MocoError(f"{folder.path} has metrics but has lost its checkpoint. Choose another `out`.")
         tune_process(device, resolved.train.precision)
-        saved = origin.state() if origin else checkpoint.load(folder.checkpoint) if started else None
+        saved = None
+        if origin or started:
+            saved = origin.state() if origin else checkpoint.load(folder.checkpoint)
         trainer = build_trainer(resolved.model_copy(update={"out": str(past.path)}), device, job, saved)
         held.callback(trainer.learner.capture.release)
-        tracking, saved = saved["tracking"] if saved else {}, None
-        _require_purpose(resolved, trainer, origin)
+        tracking = saved["tracking"] if saved else {}
+        del saved  # a second copy of the weights
+        _check_against_data(resolved, trainer, origin)
         _announce(resolved, trainer, folder, origin)
         with record.noting_unreadable(folder.path, trainer.learner.planner.source):
-            summary = (
-                _lead(resolved, trainer, folder, tracking, origin) if job.leads else _follow(resolved, trainer, origin)
-            )
+            if job.leads:
+                summary = _train_and_record(resolved, trainer, folder, tracking, origin, changed)
+            else:
+                summary = _train_only(resolved, trainer, origin)
         job.largest(0)  # nobody leaves before rank 0 has written everything
         return summary
 
@@ -76,7 +83,7 @@ def _require_same_data(config: Config, folder: RunFolder) -> None:
     record.require_same_data(folder.path, known, build_source(config, torch.device("cpu"), known))
 
 
-def _require_purpose(config: Config, trainer: Trainer, origin: Origin | None) -> None:
+def _check_against_data(config: Config, trainer: Trainer, origin: Origin | None) -> None:
     """What can be judged only once the data is known."""
     order = trainer.order
     require_keepable(config, record.scored_split(trainer.learner.planner.source, config))
@@ -92,7 +99,7 @@ def _require_purpose(config: Config, trainer: Trainer, origin: Origin | None) ->
 
 def _announce(config: Config, trainer: Trainer, folder: RunFolder, origin: Origin | None) -> None:
     planner = trainer.learner.planner
-    doing = f"Going on from {origin.folder.path}" if origin else "Resuming"
+    doing = f"Extending {origin.folder.path}" if origin else "Resuming"
     log.info("%s %s", f"{doing} at step {trainer.step} in" if trainer.step else "Training in", folder.path)
     log.info(
         "%d samples, %d steps, global batch %d (%d on each of %d × %s, BatchNorm groups of %d), %s",
@@ -101,42 +108,50 @@ def _announce(config: Config, trainer: Trainer, folder: RunFolder, origin: Origi
     )
 
 
-def _follow(config: Config, trainer: Trainer, origin: Origin | None) -> Row:
-    wait = partial(_agree, trainer.job)
+def _train_only(config: Config, trainer: Trainer, origin: Origin | None) -> Row:
+    """On every rank but 0."""
+    wait = partial(_wait_for_checkpoint, trainer.job)
     trainer.run(lambda row, scores: None, wait, wait if config.train.keep else None, unsaved=bool(origin))
     return {}
 
 
-def _agree(job: Job) -> None:
-    """Wait for rank 0's checkpoint. Once any rank exits, torchrun starts to end the others."""
+def _wait_for_checkpoint(job: Job) -> None:
+    """Rank 0 writes it. Once any rank exits, torchrun starts to end the others."""
     job.largest(0)
 
 
-def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, origin: Origin | None) -> Row:
+def _train_and_record(
+    config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, origin: Origin | None, changed: list[Part]
+) -> Row:
+    """On rank 0. `changed` are the plugins whose source is not what the steps so far were taken with."""
     source, device = trainer.learner.planner.source, trainer.learner.device
-    changed = (origin.folder if origin else folder).changed_parts(config) if trainer.step else []
-    folder.write_config(settings := as_saved(config, {part.label: f"several, last {part.digest}" for part in changed}))
+    settings = as_saved(config, {part.label: f"several, last {part.digest}" for part in changed if trainer.step})
+    folder.write_config(settings)
     if origin:
         origin.hand_over(folder)
     record.write_record(folder.path, source, config.model.weights)
     recorder = Recorder(config, folder, trainer.step, trainer.order.steps, tracking)
-    standing = Standing(config, folder, tracking.get("first_step", 0))
+    first_step = tracking.get("first_step", 0)
 
     def save(keep: bool = False) -> None:
         state = trainer.state_dict()
         if not checkpoint.is_finite(state):
             raise divergence(trainer.step, "some weights are")
         about: Row = {"config": settings, **source.known.as_saved()}
-        about["tracking"] = recorder.state_dict() | {"first_step": standing.first_step}
-        checkpoint.save(folder.checkpoint, state | about, standing.to_keep(trainer.step) if keep else ())
-        _agree(trainer.job)
+        about["tracking"] = recorder.state_dict() | {"first_step": first_step}
+        copies = Evaluations.of(config, folder.rows(), first_step).files_to_keep(folder, trainer.step) if keep else []
+        checkpoint.save(folder.checkpoint, state | about, copies)
+        _wait_for_checkpoint(trainer.job)
 
     summary = None
     try:
         recorder.show_views(trainer.learner)
         trainer.run(recorder.record, save, partial(save, keep=True) if config.train.keep else None, bool(origin))
-        summary = summarise(folder.rows(), trainer.scores) | trainer.pace.overall() | standing.best()
-        if fall := standing.fall():
+        rows = folder.rows()
+        evaluations = Evaluations.of(config, rows, first_step)
+        summary = summarise(rows, trainer.scores) | trainer.pace.overall() | evaluations.best_checkpoint()
+        decline = evaluations.decline()
+        if decline:
             summary["ended_below_start"] = True
         if passes := trainer.learner.passes:
             summary["encodings_per_sample"] = passes + summary.get("refresh_samples", 0) / trainer.pace.samples
@@ -155,9 +170,9 @@ def _lead(config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, or
         recorder.publish(trainer.learner)
     finally:
         recorder.close(summary)
-    if fall:
-        log.warning("%s", fall)
-    elif "best_step" in summary:
+    if decline:
+        log.warning("%s", decline)
+    if "best_step" in summary:
         log.info("%s is from step %d.", folder.best, summary["best_step"])
     log.info("Finished. For plots: moco report %s", folder.path)
     return summary

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,11 +21,13 @@ from moco.evaluation import published_probe
 from moco.evaluation.evaluator import Evaluator
 from moco.evaluation.metrics import Scores
 from moco.runs import record
+from moco.runs.folder import Row
 from moco.runs.opening import build_source
 from moco.runs.trained import Trained, load_trained
 from moco.studies.report.page import details_section, page
+from moco.studies.same_data import names_other_data
 from moco.system.device import tune_process
-from moco.system.files import write_text
+from moco.system.files import WriteError, write_text
 from moco.system.formats import write_json
 
 log = logging.getLogger("moco")
@@ -49,7 +50,7 @@ def quietly(level: int = logging.ERROR) -> Iterator[None]:
         log.setLevel(before)
 
 
-def _recall(trained: Trained, own: Config, source: Source) -> Manifest | None:
+def _manifest_from_data(trained: Trained, own: Config, source: Source) -> Manifest | None:
     """What an encoder without a manifest was trained on: its data is read again, here or where it was."""
     for root in dict.fromkeys([own.data.root, trained.config.data.root]):
         with suppress(MocoError, OSError):
@@ -72,7 +73,7 @@ def _refuse_trained_on(path: Path, trained: Trained, source: Source, other_data:
     if not manifest:
         with quietly():
             own = load_trained(path, {}, {"eval.metrics": []}).config
-            manifest, other_data = _recall(trained, own, source), own.data.root != trained.config.data.root
+            manifest, other_data = _manifest_from_data(trained, own, source), own.data.root != trained.config.data.root
     elif not other_data:
         changed = record.changes(trained.known, source)
     since = f"The data has changed since training: {changed}."
@@ -115,7 +116,7 @@ def ready(config: Config, device: torch.device, known: Known) -> tuple[Config, S
     tune_process(device, config.train.precision)
     source = build_source(config, device, known, views=config.views_part.target is not None)
     if source.benchmark is None:
-        hint = ": no test split, though data.held_out=validation may draw one" * (config.data.held_out == "test")
+        hint = ": no test split, though data.held_out=validation may draw one" if config.data.held_out == "test" else ""
         raise MocoError(f"{config.data.root} has no held-out split with labels or scores{hint} (see docs/data.md).")
     return config, source
 
@@ -131,26 +132,41 @@ def with_metrics(config: Config, source: Source, overrides: Settings) -> Config:
     return config
 
 
-def show(split: str | None, scores: Scores, details: dict[str, Any]) -> None:
+def show(split: str | None, scores: Scores, details: Row) -> None:
     log.info("Scores on the %s split:", split)
     for name, value in scores.items():
         log.info("%-28s %8.2f", name, value)
     for first, second, count in details.get("confused", []):
-        log.info("confused: %s / %s, %d times", first, second, count)
+        log.info("“%s” and “%s” were mixed up %d times", first, second, count)
 
 
-def evaluate(path: Path, overrides: Settings, picture: bool = True) -> Scores:
-    """`picture` allows a t-SNE picture, which is drawn where no metric is named."""
+def _save(stem: Path, title: str, result: Row, details: Row) -> None:
+    section = details_section(f"Evaluation on the {result['split']} split", result["scores"], details)
+    try:
+        write_json(Path(f"{stem}.json"), result | details)
+        write_text(Path(f"{stem}.html"), page(title, [section]))
+    except WriteError as error:  # as in a colleague's run
+        log.warning("The scores were not saved. %s", error)
+    else:
+        log.info("Wrote %s.json and .html", stem)
+
+
+def evaluate(path: Path, overrides: Settings) -> Scores:
+    return evaluation(path, overrides, picture="eval.metrics" not in overrides)["scores"]
+
+
+def evaluation(path: Path, overrides: Settings, picture: bool = False) -> Row:
+    """The scores, with what they were taken on. `picture` draws a t-SNE picture too."""
     trained = load_trained(path, overrides, {"eval.metrics": []})
     if trained.config.data.root == str(path.absolute()):
         raise MocoError(f"{path} names no data. Set data.root to a folder with train/ and val/ class folders.")
-    other_data = bool({"data.root", "data.name", "data.files"} & overrides.keys())
+    other_data = names_other_data(overrides)
     known = _known_of_other_data(trained) if other_data else trained.known
     config, source = ready(trained.config, trained.device, known)
     if trained.step is not None or path.suffix.lower() == ".safetensors":  # nothing is known of others' weights
         _refuse_trained_on(path, trained, source, other_data)
     config = with_metrics(config, source, overrides)
-    evaluator = Evaluator(config, source, trained.device, picture and "eval.metrics" not in overrides)
+    evaluator = Evaluator(config, source, trained.device, picture)
     scores = evaluator(trained.encoder, trained.step or 0)
     about = record.describe(source, config)
     show(about["split"], scores, evaluator.state)
@@ -159,8 +175,5 @@ def evaluate(path: Path, overrides: Settings, picture: bool = True) -> Scores:
     name = f"eval-{short_hash([overrides, trained.step, about])}"
     stem = path / name if path.is_dir() else path.with_name(f"{path.name}.{name}")
     result = {"settings": overrides, "step": trained.step, **about, "scores": scores}
-    write_json(Path(f"{stem}.json"), result | evaluator.state)
-    section = details_section(f"Evaluation on the {about['split']} split", scores, evaluator.state)
-    write_text(Path(f"{stem}.html"), page(path.resolve().name, [section]))
-    log.info("Wrote %s.json and .html", stem)
-    return scores
+    _save(stem, path.resolve().name, result, evaluator.state)
+    return result

@@ -44,7 +44,9 @@ def _splits(source: Source) -> str:
     }
     parts["not used"] = read - sum(parts.values())
     shares = ", ".join(f"{count:,} {use}" for use, count in parts.items() if count > 0)
-    return f"{counted(read, unit)}: {shares}" + f"; {trained}" * (source.size != len(splits.train))
+    if source.size != len(splits.train):  # as where a recording gives many windows
+        shares += f"; {trained}"
+    return f"{counted(read, unit)}: {shares}"
 
 
 def _classes(source: Source) -> str:
@@ -106,7 +108,9 @@ def seconds_a_step(learner: Learner) -> tuple[float, int]:
             learner.step(plan)
         learner.check()  # which waits for a GPU
         seconds = time.perf_counter() - began
-        spent, taken = spent + seconds * bool(taken), taken + count
+        if taken:  # the first step is far slower than the rest
+            spent += seconds
+        taken += count
         warming = learner.capture.graphs is not None and taken < _CAPTURED_BY
         if taken == steps or (spent > _TIMED_SECONDS and not warming):
             return seconds / count, count

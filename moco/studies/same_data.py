@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from moco.config.identity import experiment, short_hash
+from moco.config.parse import Settings
 from moco.config.schema import Config
 from moco.data.notices import some
 from moco.errors import MocoError
@@ -23,6 +24,10 @@ def data_settings(config: Config, ignored: Sequence[str] = ()) -> str:
 
 def data_name(config: Config) -> str:
     return config.data.root or config.data.name
+
+
+def names_other_data(overrides: Settings) -> bool:
+    return bool(overrides.keys() & {"data.root", "data.name", "data.files"})
 
 
 def scheme(fingerprint: str) -> str:

@@ -4,8 +4,10 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from moco.config.parse import Settings
 from moco.data.draws import subset
@@ -20,20 +22,32 @@ from moco.runs.sheets.neighbours import likeness
 from moco.runs.sheets.sheet import Sheet, Tile
 from moco.runs.sheets.tiles import Shown, Tiler
 from moco.runs.trained import Trained
+from moco.studies.report.files import write_rows
 from moco.studies.report.page import Section, page
-from moco.studies.report.spreadsheet import write_rows
-from moco.system.files import write_text
+from moco.system.files import atomic, write_text
 from moco.system.ticker import Ticker
 
 log = logging.getLogger("moco")
 _SHOWN_QUERIES, _SHOWN_MATCHES, _SHOWN_CHARACTERS = 50, 6, 600
-Matches = list[tuple[int, float]]  # rows of the gallery and their similarities, best first
+_SAME_FEATURES = 0.02  # a distance relative to their length: rounding differs between batches
+
+
+class Match(NamedTuple):
+    row: int  # of the gallery
+    similarity: float
+    is_query: bool  # the gallery has the query itself
+
+
+Matches = list[Match]  # best first
 
 
 @dataclass(frozen=True)
 class Side:
     items: Items
     names: list[str]
+
+    def read(self, row: int) -> torch.Tensor:
+        return self.items.read(np.array([row]))[0]
 
 
 def _read(trained: Trained, path: Path, gallery: bool) -> Side:
@@ -55,23 +69,42 @@ def _matches(trained: Trained, gallery: Side, queries: Side, top: int, layer: st
     """For each query in turn. Where the queries are the gallery, none finds itself."""
     stock, itself = encode_items(trained.encoder, gallery.items, layer), queries is gallery
     asking = stock if itself else encode_items(trained.encoder, queries.items, layer)
+    spec = trained.inputs[-1 if gallery.items.view else 0]
+
+    def is_query(query: int, row: int) -> bool:
+        """By content, wherever the two lie. Only samples with the query's features are read again."""
+        if trained.inputs[-1 if queries.items.view else 0].kind != spec.kind or spec.kind == "id":
+            return False
+        if isinstance(spec, TextSpec):
+            return queries.names[query] == gallery.names[row]
+        if (asking[query] - stock[row]).norm() > _SAME_FEATURES * stock[row].norm():
+            return False
+        return torch.equal(queries.read(query), gallery.read(row))
+
     ticker = Ticker("Searching", len(asking))
     for rows, values, found in nearest(asking, stock, top + itself, trained.device, None, cosine, ticker.advance):
         for query, (indices, scores) in enumerate(zip(found, values), rows.start):
             matches = zip(indices.tolist(), scores.tolist())
-            yield [(row, score) for row, score in matches if not (itself and row == query)][:top]
+            others = [(row, score) for row, score in matches if not (itself and row == query)][:top]
+            yield [Match(row, score, not itself and is_query(query, row)) for row, score in others]
             ticker.advance(1)
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
+
+
+def _note(match: Match) -> str:
+    return f"{match.similarity:.3f} (the query itself)" if match.is_query else f"{match.similarity:.3f}"
 
 
 def _row(tiler: Tiler, entries: list[tuple[Side, int, str]]) -> list[Tile]:
     """Each entry is a side, a row of it and its similarity. A text is shown as it was written."""
-    tiles = tiler.row([Shown(side.items.read(np.array([row]))[0], side.items.view) for side, row, _ in entries])
+    tiles = tiler.row([Shown(side.read(row), side.items.view) for side, row, _ in entries])
     return [
         Tile(picture=tile.picture, note=f"{score} {side.names[row]}".strip())
         if tile.picture
-        else Tile(
-            text=side.names[row][:_SHOWN_CHARACTERS] + "…" * (len(side.names[row]) > _SHOWN_CHARACTERS), note=score
-        )
+        else Tile(text=_cut(side.names[row]), note=score)
         for tile, (side, row, score) in zip(tiles, entries)
     ]
 
@@ -79,7 +112,7 @@ def _row(tiler: Tiler, entries: list[tuple[Side, int, str]]) -> list[Tile]:
 def _sheet(trained: Trained, gallery: Side, queries: Side, shown: dict[int, Matches], caption: str) -> Sheet:
     tiler = Tiler(trained.config, trained.inputs)
     rows = [
-        _row(tiler, [(queries, query, ""), *((gallery, row, f"{score:.3f}") for row, score in matches)])
+        _row(tiler, [(queries, query, ""), *((gallery, match.row, _note(match)) for match in matches)])
         for query, matches in shown.items()
     ]
     return Sheet(caption=caption, columns=["query", *map(str, range(1, len(rows[0])))], rows=rows)
@@ -99,15 +132,16 @@ def search(run: Path, gallery_path: Path, query_path: Path, out: Path, top: int,
         )
     shown: dict[int, Matches] = {query: [] for query in subset(len(queries.names), _SHOWN_QUERIES).tolist()}
 
-    def rows() -> Iterator[tuple[str, int | str, str, float | str]]:
-        yield "query", "rank", "match", "similarity"
+    def rows() -> Iterator[tuple[object, ...]]:
+        yield "query", "rank", "match", "similarity", "is_query"
         for query, matches in enumerate(_matches(trained, gallery, queries, top, layer, cosine)):
             if query in shown:
                 shown[query] = matches[:_SHOWN_MATCHES]
-            for rank, (row, score) in enumerate(matches, 1):
-                yield queries.names[query], rank, gallery.names[row], round(score, 6)
+            for rank, (row, score, is_query) in enumerate(matches, 1):
+                yield queries.names[query], rank, gallery.names[row], round(score, 6), is_query
 
-    write_rows(out, rows())
+    with atomic(out) as file:
+        write_rows(file, rows())
     caption = (
         f"{len(shown):,} of the {len(queries.names):,} queries in {query_path}, each with the nearest of the "
         f"{len(gallery.names):,} in {gallery_path}. Numbers are {'cosines' if cosine else 'dot products'} of the "

@@ -6,6 +6,7 @@ import pytest
 
 from moco.commands.main import main
 from moco.studies.evaluate import evaluate
+from moco.system.formats import read_json, write_json
 from tests.helpers import refused, words
 from tests.sweep.test_splits import started  # noqa: F401
 from tests.sweep.test_sweep import results
@@ -20,6 +21,8 @@ def rows(started):  # noqa: F811
 
 
 def test_scores_are_added_and_none_from_training_is_replaced(rows, capsys):
+    for path in Path("sweep").glob("*/summary.json"):  # as before format 3. The count comes back.
+        write_json(path, {name: value for name, value in read_json(path).items() if name != "scored_samples"})
     assert main(["eval", "sweep", "eval.metrics=knn,prototype"]) == 0
     assert main(["eval", "sweep", "eval.metrics=knn", "eval.knn_k=1"]) == 0
     output = capsys.readouterr().out

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from moco.commands.main import main
+from moco.runs.best_checkpoint import Evaluations
 from moco.runs.folder import MANIFEST, RunFolder
-from moco.runs.standing import Evaluations
 from moco.studies.report.plots import plots
 from moco.studies.report.study import Study
 from moco.system.formats import write_json

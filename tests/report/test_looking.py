@@ -116,9 +116,11 @@ def test_a_search_agrees_with_scikit_learn_and_keeps_names_as_text(capsys):
     search = NearestNeighbors(n_neighbors=3, metric="cosine").fit(gallery["features"].astype(float))
     distances, _ = search.kneighbors(queries["features"].astype(float))
     assert [float(row["similarity"]) for row in rows] == pytest.approx(1 - distances.ravel(), abs=2e-6)
-    assert rows[0] == {"query": "'=<b>.png", "rank": "1", "match": "red/3.png", "similarity": rows[0]["similarity"]}
+    assert [rows[0][name] for name in ("query", "rank", "match")] == ["'=<b>.png", "1", "red/3.png"]
+    assert [row for row in rows if row["is_query"] == "True"] == rows[:1]
     page = Path("out.html").read_text()
     assert "<b>" not in page and "=&lt;b&gt;.png" in page and page.count("<img") == 49 * 4
+    assert page.count("(the query itself)") == 1
 
     rows = found("images/train", "images/train", "--top=100", out="self.csv")
     assert len(rows) == 48 * 47 and not any(row["query"] == row["match"] for row in rows)
@@ -130,8 +132,8 @@ def test_a_search_agrees_with_scikit_learn_and_keeps_names_as_text(capsys):
 def test_of_pairs_the_first_texts_ask_and_each_second_text_is_found_once(data):
     run(recipe_words("sbert", data), "train.steps=1 out=run")
     write_csv(Path("q.csv"), [("text", "second"), ("red cat", "big dog"), ("big dog", "red cat"), ("bird", "big dog")])
-    rows = [(row["query"], row["match"]) for row in found("q.csv", "q.csv")]
-    assert len(rows) == 6 and rows[0] == ("red cat", "red cat") and rows[2] == ("big dog", "big dog")
+    rows = [(row["query"], row["match"], row["is_query"]) for row in found("q.csv", "q.csv")]
+    assert len(rows) == 6 and rows[:2] == [("red cat", "red cat", "True"), ("red cat", "big dog", "False")]
 
 
 def test_captions_find_images_through_the_heads(data, capsys):

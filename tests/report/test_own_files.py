@@ -99,3 +99,19 @@ def test_a_read_only_disk_gets_a_sentence(monkeypatch):
         patch.setattr(Path, "unlink", read_only)
         with atomic(Path("a")):
             pass
+
+
+def test_eval_on_a_read_only_run_prints_its_scores_and_says_that_they_are_not_saved(capsys, monkeypatch):
+    run("train.steps=1 out=run")
+    open_file = Path.open
+
+    def read_only(path, mode="r", *arguments, **options):
+        if path.parent.name == "run" and "r" not in mode:
+            raise OSError(errno.EROFS, "Read-only file system")
+        return open_file(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", read_only)
+    assert main(["eval", "run", "eval.metrics=knn"]) == 0
+    output = capsys.readouterr()
+    assert "knn" in output.out and "The scores were not saved. Cannot write run/eval-" in output.err
+    assert "Read-only file system. Choose another `out`" in refused(capsys, "report", "run")

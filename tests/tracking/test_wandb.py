@@ -25,7 +25,7 @@ import json, logging, sys, wandb
 from pathlib import Path
 from moco.config import recipes
 from moco.config.parse import from_words
-from moco.runs.remote import WandbLogger
+from moco.runs.wandb_logger import WandbLogger
 logging.getLogger("moco").setLevel("INFO")
 logging.getLogger("moco").addHandler(logging.StreamHandler(sys.stdout))
 Path("my run").mkdir(exist_ok=True)

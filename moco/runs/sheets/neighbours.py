@@ -100,8 +100,11 @@ def neighbours_sheet(config: Config, source: Source, encoder: Encoder) -> Sheet:
         matches = matches[np.isfinite(scores)]
         shown = [Shown(queries.read(np.array([query]))[0], queries.view, _label(queries, query, source.classes))]
         for score, match in zip(scores, matches.tolist()):
-            note = f"{'✓' * ((query, match) in right)} {score:.2f} {_label(gallery, match, source.classes)}"
-            shown.append(Shown(gallery.read(np.array([match]))[0], gallery.view, note.strip()))
+            label = _label(gallery, match, source.classes)
+            note = f"{score:.2f} · {label}" if label else f"{score:.2f}"
+            if (query, match) in right:
+                note = f"✓ {note}"
+            shown.append(Shown(gallery.read(np.array([match]))[0], gallery.view, note))
         rows.append(tiler.row(shown))
     caption = f"{search.caption.format(f'{gallery.count:,}')} Numbers are {'cosines' if cosine else 'dot products'}."
     return Sheet(caption=caption, columns=["query", *map(str, range(1, found.shape[1] + 1))], rows=rows)

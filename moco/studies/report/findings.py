@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from moco.config.schema import Config
 from moco.data.notices import counted, some
+from moco.runs.best_checkpoint import DECLINE, finished_decline
 from moco.runs.collapse import ADVICE, ALARM, describe_collapse
-from moco.runs.standing import DECLINE, finished_decline
 from moco.studies.naming import SPLIT, listed
 from moco.studies.report.comparison import ORIGIN, mismatches
 from moco.studies.report.results import Result
@@ -59,7 +59,8 @@ def _training(results: list[Result]) -> str:
 def _data(results: list[Result], metric: str) -> str:
     names = [result.data or Path(data_name(result.config)).name for result in results if result.config]
     sentence = f"The data is {_either(names)}"
-    if trained := [result.summary["train_samples"] for result in results if result.summary.get("train_samples")]:
+    summaries = [result.summary for result in results if not result.is_baseline]
+    if trained := [summary["train_samples"] for summary in summaries if "train_samples" in summary]:
         sentence += f", with {_either(trained)} training samples"
     if not metric:
         return f"{sentence}."

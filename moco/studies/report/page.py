@@ -18,6 +18,7 @@ from moco.studies.report.plots import Plot, how_to_read, plots, tsne_plot
 from moco.studies.report.results import Result
 from moco.studies.report.study import Study
 from moco.studies.report.tables import Table
+from moco.studies.same_data import names_other_data
 from moco.system.formats import read_json
 
 _STALENESS = (
@@ -71,7 +72,7 @@ def details_section(title: str, scores: dict[str, float], details: dict[str, Any
 def _split_of(evaluation: dict[str, Any], result: Result) -> str:
     """Format 1 did not record it, and scored other data on its test split."""
     settings = evaluation["settings"]
-    implied = "test" if settings.keys() & {"data.root", "data.name"} else result.split
+    implied = "test" if names_other_data(settings) else result.split
     return evaluation.get("split") or settings.get(SPLIT) or implied
 
 

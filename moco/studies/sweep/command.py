@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from moco.errors import MocoError
 from moco.runs.folder import MANIFEST, Row, RunFolder
-from moco.runs.remote import WandbLogger, new_id
 from moco.runs.scores import configured_scores
+from moco.runs.wandb_logger import WandbLogger, new_id
 from moco.studies.report.files import report_files
 from moco.studies.report.results import results_table
 from moco.studies.same_data import data_name

@@ -11,6 +11,7 @@ from moco.studies.report.command import report
 from moco.studies.report.files import CSV, report_files
 from moco.studies.report.results import TEST_SCORES, Result
 from moco.studies.report.study import Study
+from moco.studies.same_data import names_other_data
 from moco.studies.sweep.survey import Survey
 from moco.system.files import exclusive
 from moco.system.formats import read_json, write_json
@@ -72,19 +73,20 @@ def _conditions(result: Result, overrides: Settings, survey: Survey) -> str:
     if _asks_for_test(result, overrides) or _asked_split(overrides) == result.split:
         del changed[SPLIT]
     conditions = [describe(changed)] if changed else []
-    if not overrides.keys() & {"data.root", "data.name"} and survey.change(result.folder.config(), result.folder):
+    if not names_other_data(overrides) and survey.change(result.folder.config(), result.folder):
         conditions.append("on changed data")
     return ", ".join(conditions)
 
 
 def _add_scores(result: Result, overrides: Settings, survey: Survey) -> list[str]:
     """Returns their columns. Those from training stay as they are."""
-    from moco.studies.evaluate import evaluate, quietly
+    from moco.studies.evaluate import evaluation, quietly
 
     folder = result.folder
     with quietly(logging.WARNING):
-        scores = evaluate(folder.path, overrides, picture=False)
+        evaluated = evaluation(folder.path, overrides)
         conditions = _conditions(result, overrides, survey)
+    scores = evaluated["scores"]
     log.info("    %s", describe_scores(scores))
     columns = {f"{name} ({conditions})" if conditions else name: value for name, value in scores.items()}
     from_training = read_json(folder.details_file)["scores"] if folder.details_file.exists() else result.summary
@@ -92,6 +94,8 @@ def _add_scores(result: Result, overrides: Settings, survey: Survey) -> list[str
     if _asks_for_test(result, overrides):
         write_json(folder.path / TEST_SCORES, {"scores": columns | (result.test_scores or {}) | added})
         return [f"test_{name}" for name in columns]
+    if not conditions:  # a trial from before format 3 lacks the count that verdicts need
+        added["scored_samples"] = evaluated["scored_samples"]
     write_json(folder.summary_file, folder.summary() | added)
     return list(columns)
 

@@ -95,22 +95,3 @@ def finished_decline(config: Config, rows: list[Row], summary: Row) -> str | Non
     if warning and "best_step" in summary:
         warning += f" Its best.pt is from step {summary['best_step']}."
     return warning
-
-
-@dataclass(frozen=True)
-class Standing:  # TEMPORARY
-    config: Config
-    folder: RunFolder
-    first_step: int
-
-    def _now(self) -> Evaluations:
-        return Evaluations.of(self.config, self.folder.rows(), self.first_step)
-
-    def best(self) -> Row:
-        return self._now().best_checkpoint()
-
-    def to_keep(self, step: int) -> list[Path]:
-        return self._now().files_to_keep(self.folder, step)
-
-    def fall(self) -> str | None:
-        return self._now().decline()
