@@ -65,7 +65,7 @@ class RunFolder:
         if wanted.train.keep:
             paths += [self.best, *self.path.glob("step-*.pt")]
         for path in filter(os.path.lexists, paths):
-            raise MocoError(f"{path} exists, but is from no run in this folder. Move it, or choose another `out`.")
+            raise MocoError(f"{path} exists, but is from no run in this folder. Choose another `out`, or move it.")
 
     def saved_config(self, wanted: Config) -> Config | None:
         """The settings of the run that is here already, if any. Another experiment's are refused."""

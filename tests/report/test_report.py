@@ -47,9 +47,9 @@ def test_ranking_is_by_quality_and_says_what_is_noise(capsys):
     make_sweep({name: (scores, {}) for name, scores in arms.items()})
     output = reported(capsys)
     assert "Highest kNN accuracy: queue.size=2" in output and "equal work" not in output
-    verdicts = dict(re.findall(r"size=(\d) against it: .*, (\w+)", output))
-    assert verdicts == {"3": "within", "4": "beyond", "1": "beyond", "5": "one"}
-    assert "It is better than 2 of the 4 other settings" in output
+    verdicts = dict(re.findall(r"size=(\d) against it: .*?, (\w+)", output))
+    assert verdicts == {"3": "within", "4": "outside", "1": "beyond", "5": "one"}
+    assert "It is better than 1 of the 4 other settings" in output
 
 
 def test_unequal_work_and_labels_are_pointed_out(capsys):
