@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from moco.commands.main import main
+from moco.config import registry
 from moco.runs.best_checkpoint import Evaluations
 from moco.runs.folder import MANIFEST, RunFolder
 from moco.studies.report.plots import plots
@@ -134,6 +135,15 @@ def test_one_score_ranks_the_sweep_and_chooses_the_best_checkpoint(capsys, metri
     rows = [{"step": step, **row} for step, row in enumerate(scores)]
     best = Evaluations.of(config(f"eval.metrics={metric} train.keep=best"), rows).best_checkpoint()
     assert best == {"best_step": 1, "best_map_at_r": 50}
+
+
+def test_a_plugins_score_may_be_better_when_lower(capsys, monkeypatch):
+    monkeypatch.setattr(registry, "_PARTS", dict(registry._PARTS))
+    registry.register("metric", "error", lower_is_better=True)(lambda features: 0.0)
+    make_sweep({f"eval.metrics=[error,knn] queue.size={n}": ([60 + n], {"error": n}) for n in (1, 2)})
+    assert re.search("Lowest error: .* queue.size=1,", reported(capsys))
+    rows = [{"step": n, "error": n, "knn": 60 + n} for n in (1, 2)]
+    assert Evaluations.of(config("eval.metrics=[error,knn] train.keep=best"), rows).best_checkpoint()["best_step"] == 1
 
 
 def test_a_run_that_ended_below_its_start_says_so_wherever_it_is_used(capsys, monkeypatch):

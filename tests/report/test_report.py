@@ -186,7 +186,10 @@ def test_a_folder_that_is_no_run_is_refused(capsys):
 PROBE = """<iframe src="run/report.html" width=360></iframe><iframe src="run/report.html" width=1400></iframe><script>
 onload = () => document.body.textContent = JSON.stringify([...document.querySelectorAll("iframe")].map(frame => {
   const page = frame.contentDocument, images = [...page.images];
-  return {overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+  const table = page.querySelector(".scroll"), name = table.querySelector("td");
+  table.scrollLeft = 200;
+  return {name: name.getBoundingClientRect().left - table.getBoundingClientRect().left, scrolled: table.scrollLeft,
+          overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
           drawn: images.filter(image => image.naturalWidth > 0).length, images: images.length,
           columns: new Set([...page.querySelectorAll("figure img")].map(image => image.x)).size};
 }));</script>"""
@@ -208,4 +211,6 @@ def test_a_runs_page_fits_a_phone_and_a_desktop_in_a_real_browser(capsys, tmp_pa
     ).stdout
     narrow, wide = json.loads(unescape(re.search(r"<body>(.*)</body>", page, re.S)[1]))
     assert narrow["overflow"] == wide["overflow"] == 0 and narrow["drawn"] == narrow["images"] >= 7
+    assert narrow["scrolled"] > 0 and narrow["name"] == 0  # a row keeps its name in sight
+    assert re.search(r"<td>“\d” and “\d”</td>", Path("run/report.html").read_text())  # the most confused
     assert (narrow["columns"], wide["columns"]) == (1, 3)

@@ -51,14 +51,14 @@ def test_a_list_on_the_command_line_is_crossed_with_every_draw():
 
 
 def test_a_search_resumes_grows_and_is_ranked_by_the_named_metric(capsys, started):  # noqa: F811
-    settings = words("train.steps=2 eval.metrics=[knn,prototype] eval.during=0 out=sweep")
+    settings = words("train.steps=2 eval.metrics=[knn,prototype] eval.during=0 train.keep=best out=sweep")
     swept(capsys, search(RATE, 2), *settings, "--trial=1")
     output = swept(capsys, search(RATE, 4), *settings, "--metric=prototype")
     rows = results()
     assert len(started) == len(rows) == 4 and float(rows[1]["train.lr"]) == started[0].config.train.lr
     (tested,) = [row for row in rows if row["test_prototype"]]
     assert float(tested["prototype"]) == max(float(row["prototype"]) for row in rows)
-    assert "Highest Prototype accuracy" in output
+    assert "Highest Prototype accuracy" in output and "but each best.pt is chosen by knn" in output
 
 
 @pytest.mark.parametrize(

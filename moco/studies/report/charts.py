@@ -282,23 +282,20 @@ def _drift_steps(arm: Arm) -> set[int]:
     return set.intersection(*steps) if steps else set()
 
 
-def _nearest(steps: set[int], share: float) -> int:
-    """To that share of the last of them."""
-    return min(sorted(steps, reverse=True), key=lambda step: abs(step - share * max(steps)))
+def _nearest(steps: set[int], wanted: float) -> int:
+    return min(steps, key=lambda step: (abs(step - wanted), -step))
 
 
 def _drift_lines(arms: list[Arm]) -> list[tuple[Arm, int]]:
     """One arm at several steps, or several arms halfway: at the end, a decayed learning rate leaves no drift."""
     measured = {arm: steps for arm in arms if (steps := _drift_steps(arm))}
-    if len(arms) == len(measured) == 1:
-        steps = {_nearest(measured[arms[0]], part / _DRIFT_STEPS) for part in range(1, _DRIFT_STEPS + 1)}
+    if not measured:
+        return []
+    last, shared = min(map(max, measured.values())), set.intersection(*measured.values())
+    if len(arms) == 1:
+        steps = {_nearest(shared, last * part / _DRIFT_STEPS) for part in range(1, _DRIFT_STEPS + 1)}
         return [(arms[0], step) for step in sorted(steps)]
-    shared = set.intersection(*measured.values()) if measured else set()
-    halfway = _nearest(min(measured.values(), key=max), 0.5) if measured else 0
-    if shared and max(shared) >= halfway / 2:
-        halfway = min(sorted(shared, reverse=True), key=lambda step: abs(step - halfway))
-        return [(arm, halfway) for arm in measured]
-    return [(arm, _nearest(steps, 0.5)) for arm, steps in measured.items()]
+    return [(arm, _nearest(shared or steps, last / 2)) for arm, steps in measured.items()]
 
 
 def drift_by_age(arms: list[Arm]) -> Chart | None:

@@ -98,7 +98,8 @@ def _alone(study: Study, arm: Arm) -> Iterator[str]:
     subject = study.score.title if len(study.arms) == 1 else f"{study.score.title} of {arm.name}"
     line = f"{subject}: {arm.estimate(metric)} on the {arm.scored_on}"
     untrained = replace(arm.scores(metric), by_seed=arm.by_seed(f"{metric}_untrained"))
-    if untrained.by_seed and len(study.arms) == 1:
+    continual = any(result.config.continual.tasks for result in arm.results if result.config)  # it starts on one task
+    if untrained.by_seed and len(study.arms) == 1 and not continual:
         gain = difference([(arm.scores(metric), untrained)], metric)
         line += f", from {untrained.mean:.2f} before training ({gain:+}: {gain.verdict})"
     yield f"{line}."
@@ -183,7 +184,7 @@ def _ranking_caveats(study: Study) -> Iterator[str]:
         yield "Scores from different splits are not compared."
     for where, arm in {arm.scored_on: arm for arm in reversed(leaders)}.items():
         if margin := sampling_margin(arm.scores(study.metric), study.metric):
-            yield f"The size of the {where} alone makes a score uncertain by up to ± {margin:.2g}, whatever the seeds."
+            yield f"The size of the {where} alone makes a score uncertain by about ± {margin:.2g}, whatever the seeds."
     for key in dict.fromkeys(change.key for change in study.changes):
         if all(change.had_no_effect(study.metric) for change in study.changes if change.key == key):
             yield f"{key} had no effect: each seed gave the same losses and scores for all its values."
@@ -241,7 +242,8 @@ def _warnings(results: list[Result]) -> list[str]:
             concerned[line].append(result.name)
     lines = list(mismatches(results))
     for line, names in concerned.items():
-        who = "Every trial" if len(names) == len(results) > 1 else some(names, NAMED)
+        quoted = [f"“{name}”" if "," in name else name for name in names]
+        who = "Every trial" if len(names) == len(results) > 1 else some(quoted, NAMED)
         lines.append(f"{who}: {line}" if who else line[0].upper() + line[1:])
     if any(describe_collapse(result.rows) for result in results):
         lines.append(f"After a collapse, low drift and a high gradient cosine are no sign of health. {ADVICE}")
