@@ -181,3 +181,6 @@ def test_older_runs_without_a_count_of_samples_are_not_called_different(capsys):
     output = reported(capsys)
     assert "size not recorded" in output and "the noise of the scored samples is unknown" in output
     assert "beyond noise" not in output
+    for seed, knn in enumerate([90, 91, 92]):  # with a count, which holds for the older ones too
+        make_run(f"new{seed}", knn, f"seed={seed} queue.size=512")
+    assert re.search("size=64 against it: .*, beyond noise", compared(capsys, "sweep", "new0", "new1", "new2"))

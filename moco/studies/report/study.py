@@ -200,7 +200,11 @@ class Study:
         return sum(math.comb(count, 2) for count in Counter(arm.scored_on for arm in self.scored).values())
 
     def difference(self, first: Arm, second: Arm) -> Difference:
-        return difference([(first.scores(self.metric), second.scores(self.metric))], self.metric, self.comparisons)
+        """Both are scored on the same split, so a run that did not record its size takes the other's."""
+        one, other = first.scores(self.metric), second.scores(self.metric)
+        one = replace(one, samples=one.samples or other.samples)
+        other = replace(other, samples=other.samples or one.samples)
+        return difference([(one, other)], self.metric, self.comparisons)
 
     @cached_property
     def changes(self) -> list[Change]:
