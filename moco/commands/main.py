@@ -58,6 +58,12 @@ def _run(arguments: Sequence[str]) -> None:
     COMMANDS[options.command].run(options)
 
 
+_MEMORY_ADVICE = (
+    "If training had begun, set train.micro_batch, or lower queue.size or data.size. If the data was still being "
+    "read, set data.stream=true for images, or choose fewer files with data.files."
+)
+
+
 def _fail(message: object, code: int = 1) -> int:
     print(f"moco: {message}", file=sys.stderr)
     return code
@@ -70,7 +76,7 @@ def _explain(error: Exception) -> int:
     if isinstance(error, MocoError | OSError):
         return _fail(error)
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory")):
-        return _fail(f"Out of memory. Set train.micro_batch, or lower queue.size or data.size.\n{error}")
+        return _fail(f"Out of memory. {_MEMORY_ADVICE}\n{error}")
     raise error
 
 

@@ -15,15 +15,7 @@ _ship("source", "cifar10", "data.sources.images:open_cifar", input="image")
 _ship("source", "cifar100", "data.sources.images:open_cifar", input="image")
 _ship("source", "folder", "data.sources.images:open_folder", input="image", root="needed")
 for _name, _class in (("sentences", "Sentences"), ("sentence-pairs", "SentencePairs")):
-    _ship(
-        "source",
-        _name,
-        f"data.sources.text:{_class}",
-        input="text",
-        root="needed",
-        tasks=["similarity"],
-        scored_pairs=True,
-    )
+    _ship("source", _name, f"data.sources.text:{_class}", input="text", root="needed", tasks=["similarity"])
 _ship(
     "source",
     "questions",

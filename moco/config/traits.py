@@ -48,7 +48,6 @@ class Traits(BaseModel):
     root: Literal["needed", "optional", "refused"] = "optional"
     towers: int = 1
     grey: bool = False
-    scored_pairs: bool = False  # a table without a header is two texts and a score
     prefixes: bool = False  # of questions and passages: takes `data.corpus`, and a prefix for either side
 
     # Sources and metrics

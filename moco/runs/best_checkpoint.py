@@ -82,7 +82,10 @@ class Evaluations:
         model, images = self.config.model, self.config.data_part.traits.input == "image"
         if images and (model.pretrained or model.weights) and not (model.freeze_statistics or self.first_step):
             return "The adapt recipe is made for starting weights."
-        return f"Try a lower train.{'lr' if self.config.train.backbone_lr is None else 'backbone_lr'}."
+        train = self.config.train
+        if train.backbone_lr is not None:
+            return "Try a lower train.backbone_lr."
+        return f"Try a lower train.{'muon_lr' if train.optimizer == 'muon' else 'lr'}."
 
 
 def finished_decline(config: Config, rows: list[Row], summary: Row) -> str | None:

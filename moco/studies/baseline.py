@@ -27,7 +27,7 @@ from moco.system.formats import read_json, write_json
 log = logging.getLogger("moco")
 _AS_PUBLISHED = {"model.pretrained": True, "model.weights": None, "model.small_stem": False, "model.head": "none"}
 _OF_TRAINING = ("model.", "method.", "queue.", "negatives.", "staleness.", "refresh.", "continual.", "train.", "wandb.")
-_FREE = ("model.pooling", "train.device", "train.precision")
+_FREE = ("model.pooling", "method.similarity", "train.device", "train.precision")
 
 
 def _settings(name: str, recipe: str, given: Settings) -> Config:
