@@ -12,7 +12,7 @@ from moco.distributed.collectives import gather_shares, my_share, rank, world_si
 from moco.evaluation.polling import Poll, never
 from moco.models.encoder import Encoder
 from moco.system.files import cache_folder
-from moco.system.ticker import Ticker
+from moco.system.printing import Ticker
 
 _IN_MEMORY_BYTES = 1 << 28
 _BLOCK_ELEMENTS = 1 << 23

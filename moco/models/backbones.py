@@ -6,13 +6,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moco.config.registry import Part, find, parts
 from moco.data.spec import ImageSpec, InputSpec, TextSpec
 from moco.errors import MocoError
 from moco.models.hub_images import hub_model, hub_preprocessing
-from moco.models.rows import RowConv
 from moco.models.text import TextBackbone
 from moco.models.timm_models import plain_name, published_settings, timm_model, timm_name
 from moco.system.seeding import repeated, seeded
@@ -22,6 +22,17 @@ class Pool(nn.Module):
     def forward(self, maps: Tensor) -> Tensor:
         # Channels last, so that the gradient comes back in the layout of the convolutions.
         return maps.movedim(1, -1).flatten(1, -2).mean(1)
+
+
+class RowConv(nn.Conv1d):
+    """`Conv1d` on an image of one row, since only images have the faster channels-last layout.
+
+    It maps (N, C, T) or (N, C, 1, T) to the latter.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        row = (input[:, :, None] if input.ndim == 3 else input).contiguous(memory_format=torch.channels_last)
+        return F.conv2d(row, self.weight[:, :, None], self.bias, (1, self.stride[0]), (0, int(self.padding[0])))
 
 
 def convnet(channels: int, conv: Any, norm: Any, kernel: int) -> nn.Sequential:

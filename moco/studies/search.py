@@ -25,7 +25,7 @@ from moco.runs.trained import Trained
 from moco.studies.report.files import write_rows
 from moco.studies.report.page import Section, page
 from moco.system.files import atomic, write_text
-from moco.system.ticker import Ticker
+from moco.system.printing import Ticker
 
 log = logging.getLogger("moco")
 _SHOWN_QUERIES, _SHOWN_MATCHES, _SHOWN_CHARACTERS = 50, 6, 600

@@ -1,10 +1,14 @@
-"""The package's log on the terminal."""
+"""The package's log on the terminal, and a line of progress now and then for long work."""
 
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+log = logging.getLogger("moco")
+_SECONDS_BETWEEN_LINES = 5
 
 
 class _Printer(logging.Handler):
@@ -22,7 +26,6 @@ class _Printer(logging.Handler):
 @contextmanager
 def printing() -> Iterator[None]:
     """In place of any other handler. A level that is set on the `moco` logger still holds."""
-    log = logging.getLogger("moco")
     before = log.handlers, log.propagate, log.level
     log.handlers, log.propagate = [_Printer()], False
     log.setLevel(log.level or logging.INFO)
@@ -31,3 +34,14 @@ def printing() -> Iterator[None]:
     finally:
         log.handlers, log.propagate, level = before
         log.setLevel(level)
+
+
+class Ticker:
+    def __init__(self, work: str, total: int) -> None:
+        self.work, self.total, self.done, self._last = work, total, 0, time.monotonic()
+
+    def advance(self, count: int = 0) -> None:
+        self.done += count
+        if (now := time.monotonic()) - self._last > _SECONDS_BETWEEN_LINES:
+            log.info("%s: %s of %s", self.work, f"{min(self.done, self.total):,}", f"{self.total:,}")
+            self._last = now

@@ -125,7 +125,7 @@ def test_a_tiny_ablation_goes_on_past_a_failure_and_then_resumes(monkeypatch, ca
         trial.folder.log_file.touch()
         if trial.config.refresh.policy not in broken:
             pace = {"samples_per_second": 100 if trial.config.stores_features else 200, "train_seconds": 1}
-            monkeypatch.setattr("moco.training.pace.Pace.overall", lambda _: pace)
+            monkeypatch.setattr("moco.training.loop.Pace.overall", lambda _: pace)
             train(trial.config)
         return MagicMock(poll=lambda: 1)
 

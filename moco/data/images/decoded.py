@@ -27,7 +27,7 @@ from moco.data.spec import ImageSpec
 from moco.data.table import SampleTable
 from moco.errors import MocoError, first_line
 from moco.system.files import atomic, cache_folder
-from moco.system.ticker import Ticker
+from moco.system.printing import Ticker
 
 log = logging.getLogger("moco")
 _VERSION = 1  # of how images are decoded

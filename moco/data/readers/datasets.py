@@ -20,8 +20,8 @@ from moco.data.images.formats import DESCRIPTION, bands_of
 from moco.data.readers.packed import SEVERAL_LABELS
 from moco.data.table import SPLITS, File, Sample, SampleTable
 from moco.errors import MocoError
+from moco.system.printing import Ticker
 from moco.system.seeding import seeded
-from moco.system.ticker import Ticker
 
 log = logging.getLogger("moco")
 _SEVERAL = object()  # the label of an item that has several

@@ -24,7 +24,7 @@ from moco.data.images.formats import DESCRIPTION, Changed, describe
 from moco.data.notices import counted, leave_out, printable
 from moco.data.table import NO_SPLIT, File, Sample, SampleTable
 from moco.errors import MocoError
-from moco.system.ticker import Ticker
+from moco.system.printing import Ticker
 
 _AT_ONCE, _THREADS = 64, 8
 _WORTH_THREADS = 2e-4  # seconds a file; on quicker work, threads only contend for the interpreter

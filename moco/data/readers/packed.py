@@ -26,7 +26,7 @@ from moco.data.readers.files import folders_of, is_hidden
 from moco.data.table import File, Sample, SampleTable
 from moco.errors import MocoError
 from moco.system.files import atomic
-from moco.system.ticker import Ticker
+from moco.system.printing import Ticker
 
 log = logging.getLogger("moco")
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")

@@ -20,7 +20,7 @@ from moco.data.spec import TextSpec, Use
 from moco.errors import MocoError
 from moco.system.device import upload
 from moco.system.pretrained import from_pretrained, whole_model
-from moco.system.ticker import Ticker
+from moco.system.printing import Ticker
 
 log = logging.getLogger("moco")
 Span = tuple[int, int]  # characters

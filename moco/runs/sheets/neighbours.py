@@ -14,7 +14,7 @@ from moco.evaluation.neighbours import nearest
 from moco.models.encoder import Encoder
 from moco.runs.sheets.sheet import Sheet
 from moco.runs.sheets.tiles import Shown, Tiler
-from moco.system.ticker import Ticker
+from moco.system.printing import Ticker
 
 _QUERIES, _MATCHES, _BATCH = 12, 5, 64
 _GALLERY = {"image": 1000, "text": 1000, "series": 10_000, "id": 100_000}  # what a CPU encodes in under a minute

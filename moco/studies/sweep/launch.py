@@ -21,7 +21,7 @@ from moco.runs.collapse import describe_collapse
 from moco.studies.naming import SPLIT
 from moco.studies.sweep.plan import Trial
 from moco.system.files import write_text
-from moco.system.signals import StopRequest
+from moco.system.processes import StopRequest
 
 log = logging.getLogger("moco")
 _PR_SET_PDEATHSIG = 1
