@@ -33,14 +33,15 @@ def _plugin_option() -> argparse.ArgumentParser:
     return parser
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(for_help: bool) -> argparse.ArgumentParser:
+    parts = listing() if for_help else None
     style = {"parents": [_plugin_option()], "allow_abbrev": False, "formatter_class": argparse.RawTextHelpFormatter}
-    parser = argparse.ArgumentParser("moco", description="Momentum contrast.", epilog=listing(), **style)  # type: ignore[arg-type]
+    parser = argparse.ArgumentParser("moco", description="Momentum contrast.", epilog=parts, **style)  # type: ignore[arg-type]
     version = next((found.version for found in metadata.distributions(name="moco")), "from a checkout")
     parser.add_argument("--version", action="version", version=f"moco {version}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, module in COMMANDS.items():
-        summary, epilog = str(module.__doc__).partition("\n")[0], listing() if module in (train, sweep) else None
+        summary, epilog = str(module.__doc__).partition("\n")[0], parts if module in (train, sweep) else None
         module.declare(commands.add_parser(name, help=summary, description=module.__doc__, epilog=epilog, **style))  # type: ignore[arg-type]
     return parser
 
@@ -48,7 +49,8 @@ def _parser() -> argparse.ArgumentParser:
 def _run(arguments: Sequence[str]) -> None:
     early, words = _plugin_option().parse_known_args(arguments)
     plugins.load(early.plugin)
-    parser, words = _parser(), words if words and words != ["help"] else ["--help"]
+    words = words if words and words != ["help"] else ["--help"]
+    parser = _parser(for_help="--help" in words or "-h" in words)
     if words[0] not in COMMANDS and not words[0].startswith("-"):
         parser.error(f"{words[0]} is not a command.{suggestion(words[0], COMMANDS)} Choose from {', '.join(COMMANDS)}.")
     options, rest = parser.parse_known_args(words)  # `--key=value` is a setting

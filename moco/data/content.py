@@ -39,14 +39,20 @@ def among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
     return pc.is_in(pa.array(keys), pa.array(others)).to_numpy(zero_copy_only=False)
 
 
+def unique(*parts: np.ndarray) -> np.ndarray:
+    """`np.unique` of all parts. That hashes, which takes twenty times as long on a million different values."""
+    ordered = np.concatenate(parts)
+    ordered.sort()
+    first = np.ones(len(ordered), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    return ordered[first]
+
+
 def numbered(*views: np.ndarray) -> np.ndarray | None:
     """`Source.content`, from the keys of each view."""
-    ordered = np.concatenate(views)
-    ordered.sort()
-    if (ordered[1:] != ordered[:-1]).all():
+    distinct = unique(*views)
+    if len(distinct) == sum(map(len, views)):
         return None
-    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-    del ordered
     numbers = np.empty((len(views[0]), len(views)), np.int64)
     for view, keys in enumerate(views):
         order = np.argsort(keys)  # a search in order stays in the cache

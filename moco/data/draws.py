@@ -48,4 +48,4 @@ def subset(count: int, limit: int | None) -> np.ndarray:
     """At most `limit` of `count` indices, ascending. The draw is the same for every seed."""
     if limit is None or limit >= count:
         return np.arange(count)
-    return np.sort(permutation(count, Stream.SUBSET, count)[:limit])
+    return np.sort(np.argpartition(hashed(Stream.SUBSET, count, np.arange(count)), limit)[:limit])

@@ -11,7 +11,7 @@ import numpy as np
 
 from moco.config.schema import Data
 from moco.data import earlier
-from moco.data.content import among, text_keys
+from moco.data.content import among, text_keys, unique
 from moco.data.draws import hashed, subset
 from moco.data.evidence import NAMES, split_depths, weigh, with_class_folders
 from moco.data.known import Known, Rules
@@ -175,10 +175,10 @@ def _withheld(table: SampleTable, train: np.ndarray, held_out: np.ndarray, withh
     extras = table.extras
     keys = np.concatenate([table.contents.of(held_out), extras.of(held_out)])
     own = extras.of(train)
-    shared = np.unique(own[among(own, keys)])
+    shared = unique(own[among(own, keys)])
     if not len(shared):
         return keys
-    which = f"{len(shared):,} of {len(np.unique(own)):,} training {extras.noun}"
+    which = f"{len(shared):,} of {len(unique(own)):,} training {extras.noun}"
     if not withhold:
         earlier.warn_of_leak(f"{which} are held out too")
         return keys[:0]
@@ -286,7 +286,7 @@ def split(
     drew_test = bare_classes and labelled and not has_splits
     if drew_test:
         test = _draw(table, train, _DRAWN_TEST, rules)
-        train = np.setdiff1d(train, test)
+        train = train[~among(train, test)]
     by_row = table.extras is not table.contents  # or else each content is a sample, and the rest of its row stays
     if by_row:
         train = _without_held_out(table, train, np.concatenate([validation, test]), rules)
@@ -304,7 +304,7 @@ def split(
             named_train = named_train[~np.isin(labels[named_train], labels[scored])]
         else:
             scored = _draw(table, train, _DRAWN_VALIDATION, rules)
-        train, validation, drawn = np.setdiff1d(train, scored), np.union1d(validation, scored), True
+        train, validation, drawn = train[~among(train, scored)], unique(validation, scored), True
         if by_row and rules.by_content:
             train = _without_held_out(table, train, scored, rules)
     unseen = _has_unseen_classes(table, named_train, scored, rules)

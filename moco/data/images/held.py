@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from moco.config.schema import Data
+from moco.data.content import unique
 from moco.data.images import decode
 from moco.data.images.decoded import Decoded, decoded_once, workers
 from moco.data.images.survey import ImageFiles
@@ -108,7 +109,7 @@ class Streamed(Images):
 
     def expect(self, rows: np.ndarray, reads: int) -> None:
         if self.bytewise:
-            rows = np.unique(rows)
+            rows = unique(rows)
             self.decoded = decoded_once(self.files.table, rows, self.augmenter.spec, self.data, reads / len(rows))
 
     def image(self, row: int) -> Any:

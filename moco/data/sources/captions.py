@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Config, Data
-from moco.data.content import cell_keys, numbered
+from moco.data.content import cell_keys, numbered, unique
 from moco.data.draws import hashed
 from moco.data.images.formats import SUFFIXES
 from moco.data.known import Known
@@ -58,7 +58,7 @@ class Captions(Source):
             used = used[first][copy_of]
         _, first, rows = np.unique(np.asarray(table.paths)[used], return_index=True, return_inverse=True)
         self._rows = rows[: self.size]  # of `_images`
-        self._images = hold_images(table.take(used[first]), np.unique(self._rows), config, device, known)
+        self._images = hold_images(table.take(used[first]), unique(self._rows), config, device, known)
         spec = known.resolve(TextSpec, data, side=1)
         self.inputs, tokenizer = (
             [self._images.augmenter.spec, spec],

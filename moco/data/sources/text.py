@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Columns, Config, Data
-from moco.data.content import among, cell_keys, numbered
+from moco.data.content import among, cell_keys, numbered, unique
 from moco.data.draws import hashed
 from moco.data.images.decoded import workers
 from moco.data.known import Known
@@ -239,7 +239,7 @@ class Questions(_Text):
         self._open(measure=lambda given: TextSpec(**{"query_prefix": "", "passage_prefix": ""} | given))
         self._hold(views, ("query", "passage"))
         if self.content is not None:  # where each question has one right passage, equal content says it all
-            pairs = np.unique(self.content[:, 0] * (self.content.max() + 1) + self.content[:, 1])
+            pairs = unique(self.content[:, 0] * (self.content.max() + 1) + self.content[:, 1])
             answers = np.stack(np.divmod(pairs, self.content.max() + 1), 1)
             self.answers = answers if (answers[1:, 0] == answers[:-1, 0]).any() else None
         if len(splits.scored):
