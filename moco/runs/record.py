@@ -46,6 +46,8 @@ def describe(source: Source, config: Config) -> dict[str, Any]:
     elif task is not None:
         scored = task.held_out.count if isinstance(task, Classification) else task.first.count
     counts = {"train_samples": source.size, "scored_samples": scored}
+    if scored and source.splits and config.data.name == "series":  # its samples are windows, and its rows recordings
+        counts["scored_recordings"] = len(source.splits.scored)
     return {"split": scored_split(source, config), "data_fingerprint": data_fingerprint(source), **counts}
 
 

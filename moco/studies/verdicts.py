@@ -34,7 +34,7 @@ class Scores:
     """One score of one setting."""
 
     by_seed: Mapping[int, float]
-    samples: int | None = None  # in the scored split, if that was recorded
+    samples: int | None = None  # the independent ones in the scored split, if that was recorded
     trained: bool = True  # published weights have no seed noise
 
     @property

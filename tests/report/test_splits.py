@@ -4,6 +4,8 @@ import base64
 import re
 from pathlib import Path
 
+import pytest
+
 from moco.system.formats import write_json
 from tests.helpers import refused
 from tests.report.test_report import cells, changes_shown, make_sweep, reported
@@ -33,9 +35,10 @@ def test_only_the_chosen_settings_test_score_is_shown(capsys):
     assert "queue.size=2 has no test score yet" in reported(capsys) and "test_knn" not in results()[0]
     score_on_test(trial3=67)
     output = reported(capsys)
-    assert "no part in the choice, “queue.size=2” scores 66.00 ± 12.71" in output
+    assert "no part in the choice, “queue.size=2” scores 66.00 ± 12.71 over seeds.\n" in output
+    assert "On the test split (size not recorded)" in output
     assert [row["test_knn"] for row in results()] == ["", "", "65", "67"]
-    assert [row["on test"] for row in cells("on test")] == ["", "66.00 ± 12.71"]
+    assert [row["trained (test)"] for row in cells("trained (test)")] == ["", "66.00 ± 12.71"]
     assert "98.75" not in output + Path("sweep/report.html").read_text()
 
 
@@ -69,3 +72,25 @@ def test_trials_on_changed_data_are_refused_by_name(capsys):
 def test_other_data_settings_may_give_other_data(capsys):
     make_sweep({f"data.limit={k}": ([60], {"data_fingerprint": str(k)}) for k in (64, 128)})
     assert "Highest kNN accuracy" in reported(capsys)
+
+
+def test_the_untrained_score_stands_beside_its_own_and_the_test_score_has_its_margin(capsys):
+    make_sweep({"queue.size=1": ([60], {"knn_untrained": 41})})
+    write_json(Path("sweep/trial0/test.json"), {"scores": {"knn": 50}, "scored_samples": 98})
+    output = reported(capsys)
+    shown = [("kNN accuracy (%)", "60.00"), ("untrained (validation)", "41.00"), ("trained (test)", "50.00")]
+    assert list(cells("split")[0].items())[2:5] == shown
+    assert r"{untrained\\(validation)} & \shortstack[r]{trained\\(test)}" in Path("sweep/results.tex").read_text()
+    assert re.search(r"test split \(98 samples\).* scores 50.00\. .* about ± 9.8\.", output)  # 1.96 · 50 / √100
+
+
+@pytest.mark.parametrize(
+    ("recordings", "size", "verdict"),
+    [(10, "10 recordings", "within noise"), (None, "an unknown number of recordings", "beyond seed noise, but")],
+)
+def test_margins_count_recordings_and_never_their_windows(capsys, recordings, size, verdict):
+    series, counts = "data.name=series data.root=eeg model.backbone=convnet1d", {"scored_recordings": recordings}
+    make_sweep({f"{series} queue.size=1": ([50, 50.1, 49.9], counts), f"{series} queue.size=2": ([40] * 3, counts)})
+    output = reported(capsys)
+    assert f"(10,000 windows from {size})" in output and re.search(f"against it: -10.00 ± .*, {verdict}", output)
+    assert ("uncertain by about ± 28," in output) == bool(recordings)  # 1.96 · 50 / √12

@@ -15,6 +15,7 @@ from moco.studies.evaluate import evaluate
 from moco.studies.sweep import launch
 from moco.studies.sweep.plan import for_agent
 from moco.system.formats import write_json
+from tests.fixtures import recipe_words
 from tests.helpers import image_folder, refused, words
 from tests.sweep.test_sweep import planned, results
 
@@ -167,3 +168,10 @@ def test_later_scores_on_changed_data_are_marked_and_printed_without_the_old_tab
     assert main(["eval", "sweep", "eval.metrics=prototype"]) == 0
     assert "prototype (on changed data)" in results()[0] and "prototype" not in results()[0]
     assert "untrained" not in capsys.readouterr().out
+
+
+def test_a_sweep_of_recordings_counts_them_in_both_splits(capsys, data):
+    settings = recipe_words("eeg", data).partition(" ")[2]
+    output = swept(capsys, "eeg", *words(settings, "train.steps=1 eval.metrics=knn eval.during=0 out=sweep"))
+    assert "validation split (8 windows from 2 recordings)" in output  # 140 rows hold four windows of 32
+    assert "On the test split (16 windows from 4 recordings)" in output

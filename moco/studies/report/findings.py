@@ -15,7 +15,7 @@ from moco.studies.report.comparison import ORIGIN, mismatches
 from moco.studies.report.results import Result
 from moco.studies.report.study import Arm, Study
 from moco.studies.same_data import NAMED, data_name
-from moco.studies.verdicts import Difference, Verdict, difference, sampling_margin
+from moco.studies.verdicts import Difference, Scores, Verdict, difference, sampling_margin
 
 _WARNING = "Warning: "
 _FROM_A_LOG = 5  # the last so many, since a count of skipped files follows their names
@@ -64,11 +64,11 @@ def _data(results: list[Result], metric: str) -> str:
         sentence += f", with {_either(trained)} training samples"
     if not metric:
         return f"{sentence}."
-    splits: dict[str, list[int]] = defaultdict(list)
-    for result in results:
-        splits[result.split] += [result.scored_samples] if result.scored_samples else []
-    sizes = {split: f"{_either(counts)} samples" if counts else "size not recorded" for split, counts in splits.items()}
-    return f"{sentence}. Scores are from the {listed([f'{split} split ({size})' for split, size in sizes.items()])}."
+    splits = []
+    for split in dict.fromkeys(result.split for result in results):
+        sizes = [result.size for result in results if result.split == split]
+        splits.append(f"{split} split ({_either([size for size in sizes if size.samples] or sizes)})")
+    return f"{sentence}. Scores are from the {listed(splits)}."
 
 
 def _introduction(study: Study) -> list[str]:
@@ -145,7 +145,12 @@ def _against_first(study: Study, first: Arm, others: list[Arm]) -> Iterator[str]
 
 def _on_test_split(study: Study, best: Arm) -> Iterator[str]:
     if estimate := best.estimate(f"test_{study.metric}"):
-        yield f"On the test split, which had no part in the choice, “{best.name}” scores {estimate}."
+        size = max((result.test_size for result in best.finished), key=lambda size: size.independent or 0)
+        line = f"On the test split ({size}), which had no part in the choice, “{best.name}” scores {estimate}"
+        line += " over seeds." if estimate.margin else "."
+        if margin := sampling_margin(Scores(best.by_seed(f"test_{study.metric}"), size.independent), study.metric):
+            line += f" That split's size alone makes the score uncertain by about ± {margin:.2g}."
+        yield line
         if any(result.config.continual.tasks for result in best.results if result.config):
             yield "The test score's prototypes are from all training samples, not the exemplars."
     elif any(result.test_scores == {} for result in best.results):
@@ -185,6 +190,8 @@ def _ranking_caveats(study: Study) -> Iterator[str]:
     for where, arm in {arm.scored_on: arm for arm in reversed(leaders)}.items():
         if margin := sampling_margin(arm.scores(study.metric), study.metric):
             yield f"The size of the {where} alone makes a score uncertain by about ± {margin:.2g}, whatever the seeds."
+    if any(result.size.windowed for result in study.results):
+        yield "Windows of one recording are not independent, so margins count recordings."
     for key in dict.fromkeys(change.key for change in study.changes):
         if all(change.had_no_effect(study.metric) for change in study.changes if change.key == key):
             yield f"{key} had no effect: each seed gave the same losses and scores for all its values."

@@ -1,11 +1,13 @@
 """Reading a run or a sweep, finished or not."""
 
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from moco.config.parse import Settings
 from moco.config.schema import Config
+from moco.data.notices import counted
 from moco.errors import MocoError
 from moco.runs.folder import MANIFEST, Row, RunFolder
 from moco.runs.summary import course
@@ -14,6 +16,33 @@ from moco.studies.same_data import data_identities, data_name, data_settings, re
 from moco.system.formats import read_json
 
 TEST_SCORES = "test.json"  # in the folder of a trial that its sweep chose
+SIZE_KEYS = ("scored_samples", "scored_recordings")
+
+
+class SplitSize(NamedTuple):
+    """Runs before format 3 did not record it."""
+
+    samples: int | None = None
+    recordings: int | None = None
+    windowed: bool = False
+
+    @staticmethod
+    def of(record: Row, config: Config | None) -> "SplitSize":
+        samples, recordings = map(record.get, SIZE_KEYS)
+        return SplitSize(samples, recordings, config is not None and config.data.name == "series")
+
+    @property
+    def independent(self) -> int | None:
+        """What margins count: the windows of one recording tend to be right or wrong together."""
+        return self.recordings if self.windowed else self.samples
+
+    def __str__(self) -> str:
+        if not self.samples:
+            return "size not recorded"
+        if not self.windowed:
+            return counted(self.samples, "sample")
+        recordings = counted(self.recordings, "recording") if self.recordings else "an unknown number of recordings"
+        return f"{counted(self.samples, 'window')} from {recordings}"
 
 
 @dataclass(frozen=True)
@@ -25,7 +54,8 @@ class Result:
     rows: list[Row]
     test_scores: Row | None = None  # empty if the data has no test split
     split: str = ""  # of the scores in `summary` and `rows`
-    scored_samples: int | None = None  # in that split. Runs before format 3 did not record it.
+    size: SplitSize = field(default_factory=SplitSize)  # of that split
+    test_size: SplitSize = field(default_factory=SplitSize)  # of the split of `test_scores`
     origin: str = ""  # the run or sweep that it is from, where several are compared
     label: str = ""  # its setting's name, where `values` would make a poor one
     data: str = ""  # what it was scored on, where compared runs differ in that
@@ -55,24 +85,25 @@ def _read_result(path: Path, values: Settings, label: str = "") -> Result:
     if summary:
         summary |= {name: value for name, value in course(rows).items() if name not in summary}
     config = folder.config() if folder.config_file.exists() else None
-    test_scores = read_json(path / TEST_SCORES).get("scores") if (path / TEST_SCORES).is_file() else None
-    return Result(values, folder, config, summary, rows, test_scores, label=label)
+    test = read_json(path / TEST_SCORES) if (path / TEST_SCORES).is_file() else {}
+    test_size = SplitSize.of(test, config)
+    return Result(values, folder, config, summary, rows, test.get("scores"), test_size=test_size, label=label)
 
 
 def _with_splits(results: list[Result]) -> list[Result]:
     """What a summary does not say of its split, another trial with the same data settings may."""
-    recorded: dict[tuple[str, str], Any] = {}
+    recorded: dict[str, Row] = defaultdict(dict)
     for result in results:
-        for key in ("split", "scored_samples"):
+        for key in ("split", *SIZE_KEYS):
             if result.config and result.summary.get(key):
-                recorded[data_settings(result.config), key] = result.summary[key]
+                recorded[data_settings(result.config)][key] = result.summary[key]
 
     def filled(result: Result) -> Result:
         if result.config is None:
             return result
-        settings = data_settings(result.config)
-        split = recorded.get((settings, "split"), result.config.data.held_out)
-        return replace(result, split=split, scored_samples=recorded.get((settings, "scored_samples")))
+        record = recorded[data_settings(result.config)]
+        split = record.get("split", result.config.data.held_out)
+        return replace(result, split=split, size=SplitSize.of(record, result.config))
 
     return list(map(filled, results))
 

@@ -71,7 +71,7 @@ class Arm:
         return {result.seed: result.summary[key] for result in self.results if result.summary.get(key) is not None}
 
     def scores(self, key: str) -> Scores:
-        counts = [result.scored_samples for result in self.results if result.scored_samples]
+        counts = [result.size.independent for result in self.results if result.size.independent]
         return Scores(self.by_seed(key), min(counts, default=None), trained=not self.is_baseline)
 
     def estimate(self, key: str) -> Estimate | None:

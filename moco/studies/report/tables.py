@@ -60,7 +60,7 @@ MEASURES = {
 }
 _INTERVAL = "The mean over seeds and its 95% t interval, which is left out for one seed and for seeds that tie."
 VERDICTS = (
-    "The ± of a difference is a 95% interval that counts both the seeds and the limited number of scored samples. "
+    "The ± of a difference is a 95% interval that counts both the seeds and the limited size of the scored split. "
     f'"{Verdict.DIFFERENT.capitalize()}" also allows for the number of comparisons. '
     f'"{Verdict.WITHIN_NOISE.capitalize()}" does not mean equal.'
 )
@@ -110,20 +110,23 @@ def summary_table(study: Study) -> Table:
     columns, meanings = {}, {}
     if metric:
         title, untrained = study.score.label, f"{metric}_untrained"
+        splits = {arm.split for arm in arms if arm.by_seed(untrained)}
+        before = f"untrained ({splits.pop() if len(splits) == 1 else 'same split'})"
         best = [ranking[0] for ranking in study.rankings if len(ranking) > 1 and ranking[0].can_be_chosen]
         columns = {
             "data": [arm.data for arm in arms],
             "split": [arm.split for arm in arms],
             title: [f"{BEST} {cell}" if arm in best else cell for arm, cell in zip(arms, _estimates(arms, metric))],
-            "on test": _estimates(arms, f"test_{metric}"),
-            "untrained": [f"{arm.mean(untrained):.2f}" if arm.by_seed(untrained) else "" for arm in arms],
+            before: [f"{arm.mean(untrained):.2f}" if arm.by_seed(untrained) else "" for arm in arms],
+            "trained (test)": _estimates(arms, f"test_{metric}"),
         }
         meanings = {
             title: f"At the end of training. {study.score.explanation}",
-            "±": _INTERVAL if any("±" in cell for cell in columns[title] + columns["on test"]) else "",
+            "±": _INTERVAL if any("±" in cell for cell in columns[title] + columns["trained (test)"]) else "",
             BEST: "The best mean on validation." if best else "",
-            "on test": "The same score on the test split, taken only for the setting that validation chose.",
-            "untrained": "The same score before training.",
+            before: "The score to its left, before training.",
+            "trained (test)": "The final score on the test split, taken only for the setting that validation chose. "
+            "It has other samples, so it cannot be compared with the scores to its left.",
         }
     if len(study.results) > 1:
         columns["runs"] = [f"{len(arm.finished)}/{len(arm.results)}" for arm in arms]

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from moco.config.parse import Settings
 from moco.errors import MocoError
+from moco.runs.folder import Row
 from moco.runs.progress import describe_scores
 from moco.studies.naming import SPLIT, describe
 from moco.studies.report.command import report
 from moco.studies.report.files import CSV, report_files
-from moco.studies.report.results import TEST_SCORES, Result
+from moco.studies.report.results import SIZE_KEYS, TEST_SCORES, Result
 from moco.studies.report.study import Study
 from moco.studies.same_data import names_other_data
 from moco.studies.sweep.survey import Survey
@@ -20,20 +21,24 @@ log = logging.getLogger("moco")
 _SAME_SCORES = ("eval.metrics", "data.workers", "train.device")  # settings that leave a score's meaning alone
 
 
-def _score_on_test(result: Result, device: str, survey: Survey) -> None:
-    from moco.studies.evaluate import evaluate, quietly
+def _size(evaluated: Row) -> Row:
+    return {key: evaluated[key] for key in SIZE_KEYS if key in evaluated}
 
-    config, scores = result.folder.config(), {}
+
+def _score_on_test(result: Result, device: str, survey: Survey) -> None:
+    from moco.studies.evaluate import evaluation, quietly
+
+    config, evaluated = result.folder.config(), Row(scores={})
     found = survey.on_split(config, "test")
     if found is None or found.split == "test":  # without a test split, the validation split would stand in for it
         log.info("Scoring %s on the test split", result.folder.path.name)
         settings = {SPLIT: "test", "eval.metrics": config.eval.metrics, "train.device": device}
         try:
             with quietly(logging.WARNING):
-                scores = evaluate(result.folder.path, settings)
+                evaluated = evaluation(result.folder.path, settings)
         except MocoError as error:
             raise MocoError(f"{result.folder.path} could not be scored on the test split: {error}") from error
-    write_json(result.folder.path / TEST_SCORES, {"scores": scores})
+    write_json(result.folder.path / TEST_SCORES, {"scores": evaluated["scores"]} | _size(evaluated))
 
 
 def score_chosen_on_test(root: Path, device: str, survey: Survey) -> None:
@@ -92,10 +97,11 @@ def _add_scores(result: Result, overrides: Settings, survey: Survey) -> list[str
     from_training = read_json(folder.details_file)["scores"] if folder.details_file.exists() else result.summary
     added = {name: value for name, value in columns.items() if name not in from_training}
     if _asks_for_test(result, overrides):
-        write_json(folder.path / TEST_SCORES, {"scores": columns | (result.test_scores or {}) | added})
+        tested = read_json(folder.path / TEST_SCORES) | {"scores": columns | (result.test_scores or {}) | added}
+        write_json(folder.path / TEST_SCORES, tested if conditions else tested | _size(evaluated))
         return [f"test_{name}" for name in columns]
     if not conditions:  # a trial from before format 3 lacks the count that verdicts need
-        added["scored_samples"] = evaluated["scored_samples"]
+        added |= _size(evaluated)
     write_json(folder.summary_file, folder.summary() | added)
     return list(columns)
 
