@@ -6,6 +6,7 @@ from moco.config.parse import Settings
 
 SPLIT = "data.held_out"
 _SELF_EXPLAINING = ("recipe", "method.name", "method.loss", "model.backbone", "train.optimizer")  # their values are
+_SHORT_KEYS = {"queue.size": "K", "method.temperature": "temp", "refresh.policy": "refresh"}
 
 
 def describe(values: Settings) -> str:
@@ -23,7 +24,8 @@ def _shortened(word: str) -> str:
         return word
     if key in _SELF_EXPLAINING:
         return value.rpartition("/")[2]
-    return f"{'K' if key == 'queue.size' else key.rpartition('.')[2]}={value}"
+    name = key if key.startswith("refresh.") else key.rpartition(".")[2]  # "every" would not say of what
+    return f"{_SHORT_KEYS.get(key, name)}={value}"
 
 
 def short_names(names: Sequence[str]) -> list[str]:

@@ -14,9 +14,10 @@ from moco.commands.main import main
 from moco.config import registry
 from moco.runs.best_checkpoint import Evaluations
 from moco.runs.folder import MANIFEST, RunFolder
+from moco.studies.naming import short_names
 from moco.studies.report.plots import plots
 from moco.studies.report.study import Study
-from moco.system.formats import write_json
+from moco.system.formats import read_json, write_json
 from tests.helpers import config, run
 from tests.report.test_comparison import compared, make_run, table
 from tests.report.test_report import cells, make_sweep, reported
@@ -38,9 +39,15 @@ def test_the_page_opens_with_what_was_done_and_links_to_all_that_it_shows(capsys
     reported(capsys)
     page = unescape(Path("sweep/report.html").read_text())
     opening = page[page.index("<body>") : page.index("<table>")]
-    for fact in ("convnet16 was trained from scratch", "digits, with 1,200 training", "split (10,000 samples)"):
+    for fact in (
+        "convnet16 was trained from scratch",
+        "images from “digits”, with 1,200 training",
+        "split (10,000 samples)",
+    ):
         assert fact in opening
-    assert "queue.size=256, 97.10 ± 1.27 on the validation split. It is better than every other setting" in opening
+    assert (
+        "queue.size=256, 97.10\xa0±\xa01.27 on the validation split. It is better than every other setting" in opening
+    )
     assert [row["setting"] for row in cells("runs")] == [f"queue.size={size}" for size in (64, 256, 1024)]
     for title in ("kNN accuracy (%)", "encodings", "seconds", "drift (worst)"):
         assert re.search(rf"<b>{re.escape(title)}:</b>.*(Higher|Lower) is", page)
@@ -64,7 +71,8 @@ def test_long_names_are_numbered_in_legends_and_tables_alike(capsys):
     reported(capsys)
     figure = axes("Loss").figure
     assert [text.get_text()[:2] for text in figure.legends[0].texts] == [f"#{n}" for n in range(2, 10)]  # the best 8
-    assert figure.get_figheight() < 2.2 + 0.65 and cells("runs")[8]["setting"] == "#9 " + settings.format(9)
+    assert figure.get_figheight() < 2.2 + 1.6 and cells("runs")[8]["setting"] == "#9 " + settings.format(9)
+    assert figure.legends[0].texts[0].get_text().split() == ["#2", "temp=0.2", "K=200", "lr=0.02", "weight_decay=0.002"]
     assert "t interval" not in Path("sweep/report.html").read_text()  # one seed has none
 
 
@@ -102,7 +110,8 @@ def test_a_failed_seed_is_named_and_drawn_in_no_curve(capsys):
     failed.summary_file.unlink()
     failed.append({"step": 7, "loss": 1e30})
     failed.failure_file.write_text("The loss diverged.")
-    assert "queue.size=256 seed=1: failed, and counts in no mean. The loss diverged." in reported(capsys)
+    output = reported(capsys)
+    assert "queue.size=256 seed=1: failed. The loss diverged." in output and "queue.size=256 (1 failed)" in output
     assert axes("Loss").get_ylim()[1] < 200 and 'href="trial3/train.log"' in Path("sweep/report.html").read_text()
 
 
@@ -184,3 +193,66 @@ def test_older_runs_without_a_count_of_samples_are_not_called_different(capsys):
     for seed, knn in enumerate([90, 91, 92]):  # with a count, which holds for the older ones too
         make_run(f"new{seed}", knn, f"seed={seed} queue.size=512")
     assert re.search("size=64 against it: .*, beyond noise", compared(capsys, "sweep", "new0", "new1", "new2"))
+
+
+def test_the_opening_gives_the_settings_that_the_method_reads(capsys):
+    make_run("moved", 60, "queue.size=512 refresh.policy=transport refresh.every=4 method.momentum=0.9 train.lr=0.5")
+    output = reported(capsys, "moved")
+    assert "a queue of 512 keys" in output and "refreshed every 4 steps by the policy transport." in output
+    assert "key encoder momentum 0.9; temperature 0.2; peak learning rate 0.5." in output
+    make_run("plain", 60)
+    assert "Stored negatives were never refreshed." in reported(capsys, "plain")
+    make_run("simclr", 60, "method.name=simclr")
+    assert not re.search("momentum|refreshed|queue", reported(capsys, "simclr"))
+
+
+def test_the_axis_of_quality_spans_the_margin_and_a_setting_keeps_its_look():
+    by_size({64: [49.9], 256: [50]}, scored_samples=98)
+    assert axes("Quality").get_ylim() == pytest.approx((49.95 - 9.8, 49.95 + 9.8), abs=1e-3)  # 1.96 · 50 / √100
+    quality, learning = (
+        [(line.get_color(), line.get_marker()) for line in axes(title).lines if line.get_marker() in ("o", "s")]
+        for title in ("Quality", "Learning")
+    )
+    assert quality == learning and len(set(quality)) == 2
+
+
+def test_failed_trials_are_counted_in_words_and_tables_and_take_no_room_in_plots(capsys):
+    by_size({size: [60 + size] for size in range(1, 11)})
+    for trial in range(4):
+        RunFolder(f"sweep/trial{trial}").summary_file.unlink()
+        RunFolder(f"sweep/trial{trial}").failure_file.write_text("The loss diverged.")
+    assert "Warning: 4 of 10 trials failed." in reported(capsys)
+    tex = Path("sweep/results.tex").read_text()
+    assert "4 of 10 trials failed, which leaves 6 settings with a score." in tex and tex.count("(failed) &") == 4
+    assert "of the 10 settings" not in Path("sweep/report.html").read_text()
+    assert [tick.get_text() for tick in axes("Quality").get_xticklabels()] == ["5", "6", "7", "8", "9", "10"]
+
+
+def test_the_run_that_lacks_a_score_is_named(capsys):
+    by_size({64: [60], 256: [70]}, nmi=30)
+    write_json(Path("sweep", MANIFEST), read_json(Path("sweep", MANIFEST)) | {"metric": "nmi"})
+    make_run("plain", 65, "queue.size=512")
+    assert "nmi was not measured for plain, so knn ranks." in compared(capsys, "sweep", "plain")
+
+
+def test_legends_say_that_a_policy_is_of_refresh():
+    names = ["refresh.policy=none refresh.every=1", "refresh.policy=full refresh.every=4"]
+    assert short_names(names) == ["refresh=none refresh.every=1", "refresh=full refresh.every=4"]
+
+
+def test_a_narrow_terminal_breaks_no_value(capsys, monkeypatch):
+    monkeypatch.setattr("rich.console.Console.is_terminal", True)
+    monkeypatch.setenv("COLUMNS", "60")
+    more = {"knn_untrained": 41.25, "negatives": 4096, "age": 12.5, "spread": 0.75, "train_seconds": 1234.5}
+    make_sweep({f"method.temperature={value}": ([60, 61], more) for value in (0.088925, 0.17174)})
+    output = re.sub(r"\x1b\[[\d;]*m", "", reported(capsys))
+    assert max(map(len, output.splitlines())) <= 60 and "…" not in output
+    assert output.count("1,234.5") == 2 and not re.search(r"method.temperature=0(?!.088925|.17174)", output)
+
+
+def test_drawn_values_are_not_joined_into_lines():
+    by_size({size: [60] for size in range(1, 5)})
+    values = [{"queue.size": size, "train.lr": 0.1 if size % 2 else 0.2} for size in range(1, 5)]
+    write_json(Path("sweep", MANIFEST), {"trials": {f"trial{index}": each for index, each in enumerate(values)}})
+    names = [tick.get_text() for tick in axes("Quality").get_yticklabels()]
+    assert names == ["K=1 lr=0.1", "K=2 lr=0.2", "K=3 lr=0.1", "K=4 lr=0.2"]

@@ -138,8 +138,8 @@ def test_a_change_is_paired_by_seed_and_shown_with_what_moved_with_it(capsys):
     reported(capsys)
     larger, filtered, _ = changes_shown()
     assert larger[0] == "queue.size=256 → queue.size=4096"
-    assert larger[2:] == ["+6.50 ± 1.74", "beyond noise", "negatives 256 → 4,096, age 1 → 8.5"]
-    assert filtered[2:] == ["-2.00 ± 2.80", "within noise", "use of labels"]
+    assert larger[1:] == ["+6.50 ± 1.74", "beyond noise", "negatives 256 → 4,096, age 1 → 8.5"]
+    assert filtered[1:] == ["-2.00 ± 2.80", "within noise", "use of labels"]
 
 
 def test_only_settings_that_differ_in_one_key_are_paired_and_an_idle_key_is_named(capsys):
@@ -148,7 +148,7 @@ def test_only_settings_that_differ_in_one_key_are_paired_and_an_idle_key_is_name
     write_json(Path("sweep", MANIFEST), {"trials": {f"trial{index}": each for index, each in enumerate(values)}})
     output = reported(capsys)
     assert "method.margin had no effect" in output and "queue.size had no effect" not in output
-    assert [(change, context, verdict) for change, context, _, verdict, _ in changes_shown()] == [
+    assert [(change, context, verdict) for change, _, verdict, context in changes_shown()] == [
         ("queue.size=1 → 2", "method.margin=0.1", "within noise"),
         ("queue.size=1 → 2", "method.margin=0.5", "within noise"),
         ("method.margin=0.1 → 0.5", "queue.size=1", "identical runs"),
@@ -159,14 +159,14 @@ def test_only_settings_that_differ_in_one_key_are_paired_and_an_idle_key_is_name
 def test_equal_scores_from_different_training_are_not_called_identical(capsys):
     make_sweep({"queue.size=1": ([60], {}), "queue.size=2": ([60], {})})
     RunFolder("sweep/trial1").append({"step": 7, "loss": 1})
-    assert "no effect" not in reported(capsys) and changes_shown()[0][3].startswith("one seed")
+    assert "no effect" not in reported(capsys) and changes_shown()[0][2].startswith("one seed")
 
 
 def test_many_values_are_compared_with_their_neighbours_and_unfinished_ones_left_out(capsys):
     make_sweep({f"queue.size={size}": ([60 + size], {}) for size in range(1, 11)})
     RunFolder("sweep/trial9").summary_file.unlink()
     reported(capsys)
-    assert [row[2] for row in changes_shown()] == ["+1.00"] * 8
+    assert [row[1] for row in changes_shown()] == ["+1.00"] * 8
 
 
 def test_users_text_stays_text(capsys):

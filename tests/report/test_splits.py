@@ -94,3 +94,4 @@ def test_margins_count_recordings_and_never_their_windows(capsys, recordings, si
     output = reported(capsys)
     assert f"(10,000 windows from {size})" in output and re.search(f"against it: -10.00 ± .*, {verdict}", output)
     assert ("uncertain by about ± 28," in output) == bool(recordings)  # 1.96 · 50 / √12
+    assert ("margins count recordings" in output) == bool(recordings) != ("counts seeds alone" in output)

@@ -58,6 +58,7 @@ def test_a_search_resumes_grows_and_is_ranked_by_the_named_metric(capsys, starte
     assert len(started) == len(rows) == 4 and float(rows[1]["train.lr"]) == started[0].config.train.lr
     (tested,) = [row for row in rows if row["test_prototype"]]
     assert float(tested["prototype"]) == max(float(row["prototype"]) for row in rows)
+    assert "There are 4 settings from a random search" in output
     assert "Highest Prototype accuracy" in output and "but each best.pt is chosen by knn" in output
 
 

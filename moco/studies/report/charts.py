@@ -45,6 +45,7 @@ _DASHES, _MARKERS = ["-", "--", "-.", (0, (3, 1, 1, 1, 1, 1))], "os^Dv"
 _SINGLE_RUNS: Any = {"linestyle": "", "marker": "x", "markeredgewidth": 0.6, "alpha": 0.6}
 _WIDTH, _HEIGHT = 3.25, 2.2  # inches: a column of CVPR's or ICML's page
 _NAMED_CLASSES, _DRIFT_STEPS, _MOST_ROWS = 10, 4, 40
+_TICK_CHARACTERS = 43  # this many no longer fit along an axis
 _UNDATED = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
 _DRIFT = "drift_at_age/"
 Points = Callable[[Row], Iterable[tuple[float, float]]]  # what a row of metrics adds to a curve
@@ -58,10 +59,17 @@ class Axis(NamedTuple):
     from_zero: bool = False  # for amounts, whose noise would otherwise fill the plot
     possible: tuple[float, float] = (-float("inf"), float("inf"))
     scale: float = 1
+    margin: float = 0  # the axis reaches this far either way from its middle, or noise would fill the plot
 
     def limits(self, drawn: tuple[float, float]) -> tuple[float, float]:
         low, high = (0, 1.1 * drawn[1]) if self.from_zero else drawn
+        if high - low < 2 * self.margin:
+            low, high = fmean(drawn) - self.margin, fmean(drawn) + self.margin
         return max(low, self.possible[0]), min(high, self.possible[1])
+
+
+def _wrapped(name: str, width: int) -> str:
+    return textwrap.fill(name, width, break_long_words=False, break_on_hyphens=False)
 
 
 class Chart:
@@ -84,8 +92,7 @@ class Chart:
     def finished(self, name_a_lone_series: bool = False) -> "Chart":
         """Adds the legend, in as many columns as fit."""
         lines, names = self.axes.get_legend_handles_labels()
-        if len(names) > 4:  # so that two columns fit
-            names = [textwrap.fill(name, 21, break_on_hyphens=False) for name in names]
+        names = [_wrapped(name, 21 if len(names) > 4 else 42) for name in names]  # many go into two columns
         if len(names) > 1 or (names and name_a_lone_series):
             for columns in (5, 4, 3, 2, 1):
                 self.figure.legends.clear()
@@ -118,8 +125,8 @@ def _label(name: str) -> str:
 
 
 def _set_ticks(chart: Chart, places: Sequence[float], values: Sequence[float]) -> None:
-    every = 1 + len(values) // 8
     labels = [f"{value:,}" if isinstance(value, int) else f"{value:g}" for value in values]
+    every = 1 + max(len(labels) // 8, len(labels) * (1 + max(map(len, labels))) // _TICK_CHARACTERS)
     chart.axes.set_xticks(places[::every], labels[::every])
     chart.axes.xaxis.set_minor_locator(NullLocator())
 
@@ -160,20 +167,20 @@ def _against_number(arms: list[Arm], key: str, axis: Axis) -> Chart:
     values, series = sorted({arm.values[key] for arm in trained}), _series(trained, key)
     logarithmic = _is_logarithmic(values)
     for index, ((name, members), legend) in enumerate(zip(series.items(), short_names(list(series)))):
-        points = {arm.values[key]: arm.by_seed(axis.measure) for arm in members if arm.by_seed(axis.measure)}
-        if not points:
-            continue
+        points = {arm.values[key]: arm.by_seed(axis.measure) for arm in members}
         shift = 0.05 * (index - (len(series) - 1) / 2)  # keeps the bars of different series apart
         x = [value * (1 + shift) if logarithmic else values.index(value) + shift for value in points]
         found = [chart.note_estimate(name, {key: value}, seeds) for value, seeds in points.items()]
         means, margins = [mean for mean, _ in found], [margin for _, margin in found]
-        chart.axes.errorbar(
-            x, means, margins if any(margins) else None, capsize=2, label=_label(legend), **pen_for(index)
-        )
-        for place, seeds in zip(x, points.values()):
-            chart.axes.plot([place] * len(seeds), list(seeds.values()), color=pen_for(index)["color"], **_SINGLE_RUNS)
+        lone = len(series) == 1  # its points then look as their settings do in the other plots
+        line = {"color": "#777777"} if lone else pen_for(index)
+        chart.axes.errorbar(x, means, margins if any(margins) else None, capsize=2, label=_label(legend), **line)
+        for arm, place, mean, seeds in zip(members, x, means, points.values()):
+            pen = pen_for(arm.place if lone else index, linestyle="")
+            chart.axes.plot(place, mean, zorder=3, **pen)
+            chart.axes.plot([place] * len(seeds), list(seeds.values()), color=pen["color"], **_SINGLE_RUNS)
     for index, arm in enumerate((arm for arm in arms if arm.is_baseline), len(series)):
-        _level(chart, arm, axis.measure, index)
+        _level(chart, arm, axis.measure, arm.place if len(series) == 1 else index)
     if logarithmic:
         chart.axes.set_xscale("log")
     _set_ticks(chart, values if logarithmic else range(len(values)), values)
@@ -184,17 +191,16 @@ def _against_number(arms: list[Arm], key: str, axis: Axis) -> Chart:
 
 
 def _against_names(arms: list[Arm], axis: Axis) -> Chart:
-    shown = [arm for arm in arms if arm.by_seed(axis.measure) or not arm.is_baseline]
-    chart = Chart(0.7 + 0.2 * len(shown))
-    for row, arm in enumerate(shown):
-        if seeds := arm.by_seed(axis.measure):
-            mean, margin = chart.note_estimate(arm.name, {}, seeds)
-            pen = pen_for(arm.place)
-            chart.axes.errorbar(mean, row, xerr=margin or None, fmt=pen["marker"], capsize=2, color=pen["color"])
-            chart.axes.plot(list(seeds.values()), [row] * len(seeds), color=pen["color"], **_SINGLE_RUNS)
-    chart.axes.set_yticks(range(len(shown)), [arm.legend for arm in shown], fontsize=6.5)
+    names = [_wrapped(arm.legend, 28) for arm in arms]
+    chart = Chart(0.7 + len(arms) * (0.2 + 0.1 * max(name.count("\n") for name in names)))
+    for row, arm in enumerate(arms):
+        seeds, pen = arm.by_seed(axis.measure), pen_for(arm.place)
+        mean, margin = chart.note_estimate(arm.name, {}, seeds)
+        chart.axes.errorbar(mean, row, xerr=margin or None, fmt=pen["marker"], capsize=2, color=pen["color"])
+        chart.axes.plot(list(seeds.values()), [row] * len(seeds), color=pen["color"], **_SINGLE_RUNS)
+    chart.axes.set_yticks(range(len(arms)), names, fontsize=6.5)
     chart.axes.xaxis.set_major_locator(MaxNLocator(4))
-    chart.axes.set(xlabel=axis.label, xlim=axis.limits(chart.axes.get_xlim()), ylim=(len(shown) - 0.5, -0.5))
+    chart.axes.set(xlabel=axis.label, xlim=axis.limits(chart.axes.get_xlim()), ylim=(len(arms) - 0.5, -0.5))
     return chart
 
 
@@ -203,18 +209,20 @@ def line_key(arms: list[Arm]) -> str | None:
     trained = [arm for arm in arms if not arm.is_baseline]
     for key in numeric_keys(trained):
         lines = len(_series(trained, key))
-        if lines <= min(len(_COLOURS), len(trained) / 2):
+        places = lines * len({arm.values[key] for arm in trained})  # a random search leaves most of them empty
+        if lines <= min(len(_COLOURS), len(trained) / 2) and len(trained) >= 2 / 3 * places:
             return key
     return None
 
 
 def comparison(arms: list[Arm], axis: Axis) -> Chart | None:
-    if len(arms[0].results) == len(arms) == 1 or not any(arm.by_seed(axis.measure) for arm in arms):
+    shown = [arm for arm in arms if arm.by_seed(axis.measure)]
+    if len(arms[0].results) == len(arms) == 1 or not shown:
         return None
-    key = line_key(arms)
+    key = line_key(shown)
     if key:
-        return _against_number(arms, key, axis)
-    return _against_names(arms, axis) if len(arms) <= _MOST_ROWS else None
+        return _against_number(shown, key, axis)
+    return _against_names(shown, axis) if len(shown) <= _MOST_ROWS else None
 
 
 def against_drawn_values(arms: list[Arm], key: str, axis: Axis) -> Chart:
@@ -222,7 +230,7 @@ def against_drawn_values(arms: list[Arm], key: str, axis: Axis) -> Chart:
     chart = Chart()
     for arm in arms:
         mean, _ = chart.note_estimate(arm.name, {key: arm.values[key]}, arm.by_seed(axis.measure))
-        chart.axes.plot(arm.values[key], mean, **pen_for(0))
+        chart.axes.plot(arm.values[key], mean, **pen_for(arm.place))
     if _is_logarithmic([arm.values[key] for arm in arms]):
         chart.axes.set_xscale("log")
         chart.axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))

@@ -3,7 +3,7 @@
 import logging
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich import box
@@ -27,16 +27,30 @@ from moco.system.files import OwnFiles
 
 log = logging.getLogger("moco")
 _ABREAST = 4  # settings that fit side by side in a terminal
+_GUTTER = 3  # characters around a column of a terminal's table, at most
 
 
-def _for_terminal(table: tables.Table) -> TerminalTable:
-    # Numbers stay whole, and their titles wrap.
-    numbers = (Column(textwrap.fill(title, 16), justify="right", no_wrap=True) for title in table.header[1:])
-    names = Column(table.header[0], overflow="fold")
-    drawn = TerminalTable(names, *numbers, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    for row in table.rows:
-        drawn.add_row(*row)
-    return drawn
+def _for_terminal(table: tables.Table, width: int) -> Iterator[TerminalTable]:
+    """Words and numbers stay whole: titles and names wrap, and columns that do not fit go into a further table."""
+    titles = [textwrap.fill(title, 10, break_long_words=False, break_on_hyphens=False) for title in table.header]
+    names, *columns = zip(titles, *table.rows)
+    room = width - max(len(word) for name in names for word in name.split())
+    groups: list[list[Sequence[str]]] = []
+    left = 0
+    for column in columns:
+        needed = _GUTTER + max(len(line) for cell in column for line in cell.split("\n"))
+        if needed > left:
+            groups.append([])
+            left = room
+        groups[-1].append(column)
+        left -= needed
+    for group in groups or [[]]:
+        numbers = (Column(column[0], justify="right", no_wrap=True) for column in group)
+        first = Column(names[0], overflow="fold")
+        drawn = TerminalTable(first, *numbers, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+        for row in list(zip(names, *group))[1:]:
+            drawn.add_row(*row)
+        yield drawn
 
 
 def _print(study: Study, findings: Findings) -> None:
@@ -46,12 +60,12 @@ def _print(study: Study, findings: Findings) -> None:
     shown = [tables.summary_table(study), tables.staleness_table(study)]
     if study.is_comparison and len(study.arms) <= _ABREAST:
         shown.insert(1, tables.settings_table(study.arms))
-    console.print(" ".join(findings.introduction), soft_wrap=True)
+    console.print(" ".join(findings.introduction), soft_wrap=not console.is_terminal)
     for table in shown:
         if table.rows:
-            console.print(_for_terminal(table))
+            console.print(*_for_terminal(table, console.width))
     for line in (*findings.answer, *findings.caveats, *(f"Warning: {line}" for line in findings.warnings)):
-        console.print(line, soft_wrap=True)
+        console.print(line, soft_wrap=not console.is_terminal or "moco eval" in line)  # a command is for copying
 
 
 def _save_figures(files: OwnFiles, plots: Sequence[Plot]) -> None:
@@ -93,7 +107,7 @@ def report(*given: Path, out: Path | None = None, with_neighbours: bool = False,
     manifests = list(map(read_manifest, paths))
     named_metric = next((manifest["metric"] for manifest in manifests if manifest.get("metric")), None)
     study = Study(results, named_metric).with_test_scores()
-    findings = Findings.of(study, ablation=[] if several else manifests[0].get("conclusion", []))
+    findings = Findings.of(study, {} if several else manifests[0])
     if not quiet:
         _print(study, findings)
 

@@ -3,13 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from moco.config.rules import unused
 from moco.config.schema import Config
 from moco.data.notices import counted, some
 from moco.runs.best_checkpoint import DECLINE, finished_decline
 from moco.runs.collapse import ADVICE, ALARM, describe_collapse
+from moco.runs.folder import Row
 from moco.studies.naming import SPLIT, listed
 from moco.studies.report.comparison import ORIGIN, mismatches
 from moco.studies.report.results import Result
@@ -20,15 +23,17 @@ from moco.studies.verdicts import Difference, Scores, Verdict, difference, sampl
 _WARNING = "Warning: "
 _FROM_A_LOG = 5  # the last so many, since a count of skipped files follows their names
 _MOST_GAPS = 8  # listed for one ranking
+_KINDS = {"image": "images", "text": "texts", "series": "time series", "id": "interactions of users and items"}
 
 
 def _either(values: Iterable[object]) -> str:
-    """The distinct values, or the range of many counts."""
+    """The distinct values, or the range of many numbers."""
     distinct = list(dict.fromkeys(values))
-    counts = sorted(value for value in distinct if isinstance(value, int))
-    if len(counts) < len(distinct):
+    numbers = sorted(value for value in distinct if isinstance(value, int | float))
+    if len(numbers) < len(distinct):
         return listed(list(map(str, distinct)), "or") if len(distinct) <= 4 else some(list(map(str, distinct)), 4)
-    return listed([f"{count:,}" for count in counts], "or") if len(counts) <= 4 else f"{counts[0]:,} to {counts[-1]:,}"
+    shown = [f"{number:,}" if isinstance(number, int) else f"{number:g}" for number in numbers]
+    return listed(shown, "or") if len(shown) <= 4 else f"{shown[0]} to {shown[-1]}"
 
 
 def _start(config: Config) -> str:
@@ -37,31 +42,74 @@ def _start(config: Config) -> str:
     return "from published weights" if config.model.pretrained else "from scratch"
 
 
-def _negatives(config: Config) -> str:
-    if not config.stores_features:
-        return "the batch"
-    return "a memory bank" if config.uses_bank else "a queue"
+def _negatives(configs: list[Config]) -> str:
+    sizes = _either(config.queue.size for config in configs if config.stores_features and not config.uses_bank)
+
+    def origin(config: Config) -> str:
+        if not config.stores_features:
+            return "the data's own" if config.negatives.strategy == "given" else "the batch"
+        return "a memory bank of all training samples" if config.uses_bank else f"a queue of {sizes} keys"
+
+    return _either(map(origin, configs))
 
 
-def _training(results: list[Result]) -> str:
+def _refresh(config: Config) -> str:
+    if config.refresh.policy == "none":
+        return "never refreshed"
+    period = "step" if config.refresh.every == 1 else f"{config.refresh.every:,} steps"
+    return f"refreshed every {period} by the policy {config.refresh.policy}"
+
+
+def _main_settings(config: Config) -> Iterator[tuple[str, float]]:
+    """Those that the method reads."""
+    method, traits = config.method, config.method_part.traits
+    if method.name == "moco_v3":
+        yield "initial key encoder momentum", method.momentum
+    elif (traits.stores or config.stored_sides) and not config.uses_bank:
+        yield "key encoder momentum", method.momentum
+    if "method.temperature" not in unused(config) and (method.loss or traits.loss) != "conpl":
+        yield "initial temperature" if method.name == "clip" else "temperature", method.temperature
+    yield "peak learning rate", config.train.lr
+    if config.train.optimizer == "muon":
+        yield "Muon's learning rate", config.train.muon_lr
+    if config.train.backbone_lr is not None:
+        yield "the backbone's learning rate", config.train.backbone_lr
+
+
+def _training(results: list[Result]) -> Iterator[str]:
     configs = [result.config for result in results if result.config]
     sentence = (
         f"The encoder {_either(Path(config.model.backbone).name for config in configs)} was trained "
         f"{_either(map(_start, configs))} by the method {_either(config.method.name for config in configs)}, "
         f"{_either('with' if config.uses_labels else 'without' for config in configs)} class labels, "
-        f"against negatives from {_either(map(_negatives, configs))}"
+        f"against negatives from {_negatives(configs)}"
     )
     if steps := [result.summary["steps"] for result in results if result.summary]:
         sentence += f", for {_either(steps)} steps of {_either(config.train.batch_size for config in configs)} samples"
-    return f"{sentence}."
+    yield f"{sentence}."
+    if storing := [config for config in configs if config.stores_features]:
+        yield f"Stored negatives were {_either(map(_refresh, storing))}."
+    settings = defaultdict(list)
+    for name, value in chain.from_iterable(map(_main_settings, configs)):
+        settings[name].append(value)
+    yield f"Main settings: {'; '.join(f'{name} {_either(values)}' for name, values in settings.items())}."
+
+
+def _source(config: Config, name: str) -> str:
+    """As in 'time series from “eeg”'."""
+    traits = config.data_part.traits
+    kind = "images with captions" if "prompts" in traits.tasks else _KINDS.get(traits.input or "")
+    if not kind or (config.data.root and traits.root != "needed"):  # the root of a public set says little
+        kind = config.data.name
+    return kind if kind == name else f"{kind} from “{name}”"
 
 
 def _data(results: list[Result], metric: str) -> str:
-    names = [result.data or Path(data_name(result.config)).name for result in results if result.config]
-    sentence = f"The data is {_either(names)}"
+    sources = [_source(one.config, one.data or Path(data_name(one.config)).name) for one in results if one.config]
+    sentence = f"The data is {_either(sources)}"
     summaries = [result.summary for result in results if not result.is_baseline]
     if trained := [summary["train_samples"] for summary in summaries if "train_samples" in summary]:
-        sentence += f", with {_either(trained)} training samples"
+        sentence += f", with {_either(trained)} training {'windows' if results[0].size.windowed else 'samples'}"
     if not metric:
         return f"{sentence}."
     splits = []
@@ -71,11 +119,16 @@ def _data(results: list[Result], metric: str) -> str:
     return f"{sentence}. Scores are from the {listed(splits)}."
 
 
-def _introduction(study: Study) -> list[str]:
+def _failures(results: list[Result]) -> str:
+    failed = sum(result.folder.status == "failed" for result in results)
+    return f"{failed} of {len(results)} trials failed" if failed and len(results) > 1 else ""
+
+
+def _introduction(study: Study, drawn: bool) -> list[str]:
     """What was trained, on what, and what was varied."""
     begun = [result for result in study.results if result.config]
     trained = [result for result in begun if not result.is_baseline]
-    lines = [_training(trained)] if trained else []
+    lines = list(_training(trained)) if trained else []
     if published := [Path(one.config.model.backbone).name for one in begun if one.config and one.is_baseline]:
         lines.append(f"The published weights of {_either(published)} were scored as they are.")
     for data in dict.fromkeys(result.data for result in begun):
@@ -86,9 +139,13 @@ def _introduction(study: Study) -> list[str]:
         keys = [key for key in study.arms[0].values if key not in (ORIGIN, "variant")]
         varied = f" They differ in {listed(keys) if len(keys) <= 6 else some(keys, 6)}." if keys else ""
         each = f", with {runs} each" if seeds else ""
-        lines.append(f"{len(study.arms)} settings are compared{each}.{varied}")
+        how = " from a random search" if drawn else ""
+        lines.append(f"There are {len(study.arms)} settings{how}{each}.{varied}")
     elif trained:
         lines.append(f"It was run with {runs}.")
+    if failures := _failures(study.results):
+        left = f", which leaves {counted(len(study.scored), 'setting')} with a score" if len(study.arms) > 1 else ""
+        lines.append(f"{failures}{left}.")
     return lines
 
 
@@ -136,10 +193,13 @@ def _against_best(study: Study, best: Arm, others: list[Arm]) -> Iterator[str]:
 def _against_first(study: Study, first: Arm, others: list[Arm]) -> Iterator[str]:
     gaps = [study.difference(other, first) for other in others]
     differing = sum(gap.verdict is Verdict.DIFFERENT for gap in gaps)
-    yield (
-        f"{study.score.title} of {first.name}: {first.estimate(study.metric)} on the {first.scored_on}. "
-        f"Other settings shown to differ from it: {differing or 'none'} of {len(others)}."
-    )
+    if differing == len(others):
+        answer = "It differs from every other setting, beyond noise."
+    elif differing:
+        answer = f"It differs from {differing} of the {len(others)} other settings, beyond noise."
+    else:
+        answer = "These runs do not show that any other setting is better or worse."
+    yield f"{study.score.title} of {first.name}: {first.estimate(study.metric)} on the {first.scored_on}. {answer}"
     yield from _gaps(others, gaps)
 
 
@@ -177,10 +237,21 @@ def _answer(study: Study) -> list[str]:
     return lines
 
 
+def _lacking(study: Study, metric: str) -> str:
+    """The finished runs without this score."""
+    lacking = [result for result in study.results if result.summary and metric not in result.summary]
+    having = {result.origin for result in study.results if metric in result.summary}
+    names = [result.name if result.origin in having else result.origin for result in lacking]
+    return some(list(dict.fromkeys(names)), NAMED) if having else ""
+
+
 def _ranking_caveats(study: Study) -> Iterator[str]:
     leaders = [ranking[0] for ranking in study.rankings]
-    if study.named_metric not in (None, study.metric):
-        yield f"{study.named_metric} was not measured, so {study.metric} ranks."
+    if study.named_metric and study.named_metric != study.metric:
+        lacking = _lacking(study, study.named_metric)
+        yield f"{study.named_metric} was not measured{f' for {lacking}' if lacking else ''}, so {study.metric} ranks."
+    if lacking := _lacking(study, study.metric):
+        yield f"Not ranked, for lack of {study.metric}: {lacking}."
     if any(len(ranking) > 1 and not ranking[0].can_be_chosen for ranking in study.rankings):
         yield f"No setting is chosen on the test split. To choose one, sweep with {SPLIT}=validation."
     if len({arm.uses_labels for arm in leaders}) > 1:
@@ -190,7 +261,9 @@ def _ranking_caveats(study: Study) -> Iterator[str]:
     for where, arm in {arm.scored_on: arm for arm in reversed(leaders)}.items():
         if margin := sampling_margin(arm.scores(study.metric), study.metric):
             yield f"The size of the {where} alone makes a score uncertain by about ± {margin:.2g}, whatever the seeds."
-    if any(result.size.windowed for result in study.results):
+        else:
+            yield f"How uncertain the size of the {where} makes a score is unknown, so any ± counts seeds alone."
+    if any(result.size.recordings for result in study.results):
         yield "Windows of one recording are not independent, so margins count recordings."
     for key in dict.fromkeys(change.key for change in study.changes):
         if all(change.had_no_effect(study.metric) for change in study.changes if change.key == key):
@@ -233,7 +306,7 @@ def _logged_warnings(result: Result) -> Iterator[str]:
 
 def _own_warnings(result: Result, alone: bool) -> Iterator[str]:
     if result.folder.status == "failed":
-        yield f"failed, and counts in no mean. {result.folder.failure_file.read_text('utf-8').strip()}"
+        yield f"failed. {result.folder.failure_file.read_text('utf-8').strip()}"
     if collapse := describe_collapse(result.rows):
         yield f"{collapse}."
     if result.config and (decline := finished_decline(result.config, result.rows, result.summary)):
@@ -248,6 +321,8 @@ def _warnings(results: list[Result]) -> list[str]:
         for line in _own_warnings(result, alone=len(results) == 1):
             concerned[line].append(result.name)
     lines = list(mismatches(results))
+    if failures := _failures(results):
+        lines.append(f"{failures}. Means and plots leave failed trials out.")
     for line, names in concerned.items():
         quoted = [f"“{name}”" if "," in name else name for name in names]
         who = "Every trial" if len(names) == len(results) > 1 else some(quoted, NAMED)
@@ -265,10 +340,11 @@ class Findings(NamedTuple):
     is_ablation: bool
 
     @staticmethod
-    def of(study: Study, ablation: list[str]) -> "Findings":
-        """An ablation's conclusion takes the place of the ranking."""
+    def of(study: Study, manifest: Row) -> "Findings":
+        """`manifest` is a single sweep's. An ablation's conclusion takes the place of the ranking."""
+        ablation, introduction = manifest.get("conclusion"), _introduction(study, manifest.get("random", False))
         if ablation:
             answer = [*ablation, *(line for best in study.chosen for line in _on_test_split(study, best))]
         else:
             answer = _answer(study)
-        return Findings(_introduction(study), answer, _caveats(study), _warnings(study.results), bool(ablation))
+        return Findings(introduction, answer, _caveats(study), _warnings(study.results), bool(ablation))

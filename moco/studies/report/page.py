@@ -132,5 +132,6 @@ def page(title: str, sections: Iterable[Section], folder: Path = Path()) -> str:
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    templates.filters["unbroken"] = lambda text: text.replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")
     templates.filters["link"] = lambda path: quote(os.fsencode(os.path.relpath(path.resolve(), folder.resolve())))
     return templates.get_template("page.html").render(title=title, sections=sections)

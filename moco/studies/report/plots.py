@@ -11,6 +11,7 @@ from moco.studies.report import charts
 from moco.studies.report.charts import Axis, Chart
 from moco.studies.report.study import Arm, Study
 from moco.studies.report.tables import MEASURES
+from moco.studies.verdicts import sampling_margin
 
 _MOST_CURVES = 8
 _PERCENT = (0, 100)
@@ -36,14 +37,22 @@ def _of_scores(study: Study, curved: list[Arm]) -> Iterator[_Drawn]:
     places = list(dict.fromkeys(arm.scored_on for arm in study.arms if arm.split))
     for where in places:
         arms = [arm for arm in study.arms if arm.scored_on == where]
-        axis = Axis(study.metric, f"{score.label}\n{where}")
+        scored = [arm for arm in arms if arm in study.scored]
+        margins = (
+            sampling_margin(arm.scores(study.metric), study.metric)
+            for ranking in study.rankings
+            for arm in ranking
+            if arm in arms
+        )
+        margin = next(filter(None, margins), 0)
+        axis = Axis(study.metric, f"{score.label}\n{where}", margin=margin)
         if score.percent:
             axis = axis._replace(possible=(-100, 100) if study.metric in _CAN_BE_NEGATIVE else _PERCENT)
         apart = f", {where}" if len(places) > 1 else ""
         better = f"{'Lower' if score.lower_is_better else 'Higher'} is better."
-        yield f"Quality{apart}", f"The final score on the {where}. {better}", charts.comparison(arms, axis)
-        scored = [arm for arm in arms if arm in study.scored]
-        if len(scored) > 3 and not study.is_comparison and not charts.line_key(arms):  # as in a random search
+        noise = f" The split's size alone makes a score uncertain by about ± {margin:.2g}." if margin else ""
+        yield f"Quality{apart}", f"The final score on the {where}. {better}{noise}", charts.comparison(arms, axis)
+        if len(scored) > 3 and not study.is_comparison and not charts.line_key(scored):  # as in a random search
             for key in charts.numeric_keys(scored):
                 caption = f"Each point is a setting, and others vary beside {key}. {better}"
                 yield f"Quality by {key}{apart}", caption, charts.against_drawn_values(scored, key, axis)
@@ -75,11 +84,15 @@ def _of_training(arms: list[Arm]) -> Iterator[_Drawn]:
     )
 
 
+def _not_failed(study: Study) -> list[Arm]:
+    return [arm for arm in study.arms if arm.failed < len(arm.results)]
+
+
 def _with_curves(study: Study) -> list[Arm]:
     """More would hide each other."""
-    if len(study.arms) <= _MOST_CURVES:
+    if len(_not_failed(study)) <= _MOST_CURVES:
         return study.arms
-    ranked = [arm for ranking in study.rankings for arm in ranking] or study.arms
+    ranked = [arm for ranking in study.rankings for arm in ranking] or _not_failed(study)
     return [arm for arm in study.arms if arm in ranked[:_MOST_CURVES]]
 
 
@@ -87,11 +100,12 @@ def how_to_read(study: Study) -> list[str]:
     notes = []
     if any(len(arm.finished) > 1 for arm in study.arms):
         notes.append(
-            "Points and lines are means over seeds. A bar is a 95% interval, × one seed, and a band spans all."
+            "Points and lines are means over seeds. Each × marks a single seed, and an error bar is the mean's 95% "
+            "interval over seeds. A shaded band runs from the lowest seed to the highest."
         )
-    if len(study.arms) > _MOST_CURVES:
+    if len(drawn := _with_curves(study)) < len(study.arms):
         which = "best" if study.chosen else "first"
-        notes.append(f"Plots over steps and ages show the {which} {_MOST_CURVES} of the {len(study.arms)} settings.")
+        notes.append(f"Plots over steps and ages show the {which} {len(drawn)} of the {len(study.arms)} settings.")
     return notes
 
 

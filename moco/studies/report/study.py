@@ -28,7 +28,7 @@ class Arm:
     results: list[Result]
     place: int = 0  # among all arms, which gives it one colour in every plot
     legend: str = ""
-    number: str = ""  # such as "#3 ", where legends are too long to show whole
+    number: str = ""  # such as "#3 ", where legends are long
 
     @property
     def uses_labels(self) -> bool:
@@ -67,6 +67,10 @@ class Arm:
     def finished(self) -> list[Result]:
         return [result for result in self.results if result.summary]
 
+    @property
+    def failed(self) -> int:
+        return sum(result.folder.status == "failed" for result in self.results)
+
     def by_seed(self, key: str) -> dict[int, float]:
         return {result.seed: result.summary[key] for result in self.results if result.summary.get(key) is not None}
 
@@ -103,6 +107,11 @@ def _in_natural_order(arms: list[Arm]) -> list[Arm]:
     return sorted(arms, key=lambda arm: (not arm.is_baseline, first_of_origin[arm], position(arm)))
 
 
+def _fits(legend: str) -> bool:
+    """On a few lines of a plot. A name cut short could lose the part that differs."""
+    return len(legend) <= 2 * _LONGEST_LEGEND and all(len(word) <= _LONGEST_LEGEND for word in legend.split())
+
+
 def _group_arms(results: list[Result]) -> list[Arm]:
     grouped: dict[str, Arm] = {}
     for result in results:
@@ -116,7 +125,7 @@ def _group_arms(results: list[Result]) -> list[Arm]:
         arm.place, arm.legend = place, legend
         if numbered:
             arm.number = f"#{place + 1} "
-            arm.legend = arm.number + (legend if len(legend) <= 17 else f"{legend[:16]}…")
+            arm.legend = arm.number + legend if _fits(legend) else arm.number.strip()
     return arms
 
 

@@ -24,7 +24,12 @@ MEASURES = {
     "negatives": Measure(
         "mean negatives", ",.0f", "Samples that each query is told apart from in the loss. More is a harder task."
     ),
-    "age": Measure("mean age", ".1f", "Steps since the stored negatives were encoded. Lower is fresher."),
+    "age": Measure(
+        "mean age",
+        ".1f",
+        "Steps since the stored negatives were encoded. Lower is fresher. The refresh policies transport and moments "
+        "correct them without encoding them again, so they do not lower it.",
+    ),
     "spread": Measure(
         "mean spread", ".2g", "How far apart a batch's features lie, as 1 − cosine. Near 0 is collapse, which is bad."
     ),
@@ -44,8 +49,8 @@ MEASURES = {
     "gradient_cosine": Measure(
         "gradient cosine",
         ".4f",
-        "Agreement of the loss's gradients with stored and with fresh negatives. Higher is better: 1 is no harm from "
-        "staleness, and 0.9 is much.",
+        "Agreement of the loss's gradients with stored and with fresh negatives. Higher is better. At 1, staleness "
+        "does not change the gradient. At 0.9, it already turns it by 26°.",
     ),
     "hard_negative_recall": Measure(
         "hard negative recall",
@@ -76,8 +81,11 @@ class Table:
 
 
 def _name(arm: Arm) -> str:
-    collapsed = len(arm.by_seed("collapsed_at_step"))
-    return arm.number + (f"{arm.name} ({collapsed} collapsed)" if collapsed else arm.name)
+    if arm.failed == len(arm.results):
+        return f"{arm.number}{arm.name} (failed)"
+    counts = {"failed": arm.failed, "collapsed": len(arm.by_seed("collapsed_at_step"))}
+    notes = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    return arm.number + (f"{arm.name} ({notes})" if notes else arm.name)
 
 
 def _mean_cell(arm: Arm, key: str) -> str:
@@ -172,9 +180,9 @@ def _change_row(study: Study, change: Change) -> list[str]:
         moved.append("use of labels")
     return [
         f"{describe({change.key: before.values[change.key]})} → {after.values[change.key]}",
-        describe(before.without(change.key)),
         f"{gap:+}",
         "identical runs" if change.had_no_effect(study.metric) else gap.verdict,
+        describe(before.without(change.key)),
         ", ".join(moved),
     ]
 
@@ -183,9 +191,11 @@ def changes_table(study: Study) -> Table:
     if not study.changes:
         return Table([], [])
     where = " and ".join(dict.fromkeys(change.before.scored_on for change in study.changes))
-    header = ["change", "with", f"{study.score.title}, {where}", "verdict", "also changed"]
+    header = ["change", f"{study.score.title}, {where}", "verdict", "with", "also changed"]
     meanings = {"also changed": "Other things that moved with the change, and could be the cause of the difference."}
-    return Table(header, [_change_row(study, change) for change in study.changes], meanings)
+    columns = zip(header, *(_change_row(study, change) for change in study.changes))
+    shown, *rows = zip(*(column for column in columns if any(column[1:])))
+    return Table(shown, rows, meanings if "also changed" in shown else {})
 
 
 _TEX = str.maketrans(

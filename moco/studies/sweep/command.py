@@ -34,6 +34,7 @@ class Sweep:
             grid, self.processes, lambda config: not opens_data or survey.can_validate(config)
         )
         self.metric = ranking_metric(grid, options.metric, [trial.config for trial in self.trials])
+        self._random = bool(grid.draws[0])
         self.is_array_task = options.trial is not None
         self.own_trials = [self.trials[options.trial]] if self.is_array_task else self.trials
         self._splits = " and ".join(dict.fromkeys(trial.config.data.held_out for trial in self.trials))
@@ -91,7 +92,7 @@ class Sweep:
     def write_manifest(self, more: Row) -> None:
         listed = {trial.folder.path.name: trial.values for trial in self.trials}
         manifest = {"trials": listed, "metric": self.metric, "default_split": default_split(self.root)}
-        write_json(self.root / MANIFEST, manifest | more)
+        write_json(self.root / MANIFEST, manifest | {"random": self._random} | more)
 
     def train(self, manifest: Row, tried: Sequence[Trial] = ()) -> None:
         """The unfinished trials, but for those that this command has `tried` already."""
