@@ -1,4 +1,4 @@
-"""Drop the keys that have drifted most, not the oldest. It encodes the whole queue again at every step.
+"""Drop the keys that have drifted most, not the oldest. Every step encodes each stored key's group again.
 
 moco train digits --plugin examples/evict_drifted.py queue.evict=drifted
 """

@@ -31,10 +31,15 @@ class LossStats:
     def discard(self, name: str) -> None:
         del self._terms[name]
 
-    def metrics(self, scale: float) -> Metrics:
-        """Means over the terms. The chance level adds up as the loss does, and is scaled as it is."""
+    def metrics(self, scale: float, summed: bool = True) -> Metrics:
+        """Means over the terms. The chance level adds up as the loss does, and is scaled as it is.
+
+        Unless the loss is known to be `summed` from its terms, several of them give no chance level.
+        """
         return {
-            name: sum(values) * (scale if name == "chance" else 1 / len(values)) for name, values in self._terms.items()
+            name: sum(values) * (scale if name == "chance" else 1 / len(values))
+            for name, values in self._terms.items()
+            if name != "chance" or summed or len(values) == 1
         }
 
 

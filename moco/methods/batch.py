@@ -72,6 +72,8 @@ class Batch:
 
     # The step fills these in as it goes.
     queries: Tensor | None = None  # the first that `Method.encode` gave
+    keys: dict[nn.Module, dict[int, Tensor]] = field(default_factory=dict)  # a key encoder's, of each view
+    has_candidates: bool = False  # whether any were made, so that the `negatives.*` settings could act
     refreshed: Tensor | None = None  # stored views that the key pass has encoded again
     updated: list[nn.Module] = field(default_factory=list)  # the stores that have been refreshed and measured
     store_metrics: list[Metrics] = field(default_factory=list)
@@ -148,6 +150,7 @@ class Contrast:
         self, batch: Batch, features: Tensor, tags: Tags, queries: Tags | None = None, **fields: Any
     ) -> Candidates:
         """For this rank's queries. `fields` are further ones of `Candidates`."""
+        batch.has_candidates = True
         queries = batch.tags[batch.mine] if queries is None else queries
         return Candidates(
             features, tags, queries, self.selection, half=self.half, across_ranks=True, stats=batch.stats, **fields

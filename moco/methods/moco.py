@@ -60,7 +60,7 @@ class MoCo(Method):
         keys = {view: self.key_encoder(batch, view) for view in (0, 1)}
         first = self.loss(queries[0], keys[1], self.store.negatives(batch, queries[0], keys[1]))
         second = self.loss(queries[1], keys[0], (self.swapped or self.store).candidates(batch, keys[0]))
-        return Outcome(first + second, stored=keys)
+        return Outcome(first + second, stored=keys[1] if self.swapped else keys)
 
 
 class KeyEncoder(nn.Module):
@@ -72,7 +72,7 @@ class KeyEncoder(nn.Module):
 
     def __init__(self, query_encoder: Encoder, momentum: float) -> None:
         super().__init__()
-        self.momentum = momentum
+        self.momentum, self.ever_updated = momentum, False
         self.copy = query_encoder.momentum_copy() if momentum else None
         self._query_encoder = (query_encoder,)  # in a tuple, to stay out of this module's state
 
@@ -84,19 +84,24 @@ class KeyEncoder(nn.Module):
         """This rank's keys (B, D), back in the batch's order."""
         if view not in batch.key_views:
             raise MocoError(f"The key encoder is asked for view {view}. Add that to the method's `key_views`.")
-        if self not in batch.held:
-            self.start(batch)
-        if callable(batch.held[self]):
-            batch.held[self] = self._unshuffle(batch, batch.held[self]())
-        return batch.held[self][view]
+        if self not in batch.keys:
+            if self not in batch.held:
+                self.start(batch)
+            finish = batch.held[self]
+            batch.keys[self] = self._unshuffle(batch, finish())
+        return batch.keys[self][view]
 
     def momentum_update(self) -> None:
         """key weights = momentum · key weights + (1 − momentum) · query weights"""
+        self.ever_updated = True
         if self.copy is not None:
             self.copy.momentum_update(self._query_encoder[0], self.momentum)
 
     def start(self, batch: Batch, store: Store | None = None) -> None:
-        """Begin to encode every key view, on a GPU in a second stream. Views that `store` refreshes join the first."""
+        """Begin to encode every key view, on a GPU in a second stream.
+
+        If `store` wants some of its entries encoded again, they are appended to the first view's pass.
+        """
         first, *others = batch.key_views
         stored = None if store is None else store.views_to_refresh(batch)
 

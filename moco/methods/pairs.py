@@ -77,8 +77,8 @@ class TwoSided(Method):
     def after_step(self, batch: Batch, outcome: Outcome) -> None:
         if self.key_encoder:
             self.key_encoder.momentum_update()
-        for store in self._store_of.values():
-            store.enqueue(batch, outcome.stored)
+        for side, store in self._store_of.items():
+            store.enqueue(batch, outcome.stored[side])
 
     def plan(self, plan: Plan) -> dict[str, Any]:
         priorities = {}

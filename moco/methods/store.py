@@ -47,7 +47,7 @@ class StorePlan:
     refresh: RefreshPlan | None = None
     sample: Array = None  # the entries that `queue.sample` offers
     filled: Array = None  # how many of the offered rows hold a key; None: all
-    size: Array = None  # how many keys are stored, on logged steps
+    size: Array = None  # how many keys the whole store holds, on logged steps
 
 
 class Store(nn.Module):
@@ -58,7 +58,10 @@ class Store(nn.Module):
         self.contrast = contrast
 
     def negatives(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> Candidates:
-        """For this rank's queries and keys, each (B, D); a bank has no keys. A step's first call also updates."""
+        """For this rank's queries and keys, each (B, D); a bank has no keys.
+
+        A step's first call also refreshes the store and measures it. `candidates` is the same without that.
+        """
         if self not in batch.updated:
             batch.updated.append(self)
             self.update(batch, queries, keys)
@@ -99,7 +102,7 @@ class QueueStore(Store):
     """Keeps the keys of `views` in `bucket`: the newest, those that `eviction` spares, or as a bank one a sample.
 
     A step is offered `sample` of the entries, and their logits shrink by `decay` for each step of age. Drift is
-    measured on `groups` BatchNorm groups when `schedule` says. `content` maps a sample to the id of its content.
+    measured on `groups` BatchNorm groups when `schedule` says. `content` gives equal samples one id, for masking.
     """
 
     def __init__(
@@ -141,7 +144,8 @@ class QueueStore(Store):
 
     def candidates(self, batch: Batch, keys: Any) -> Candidates:
         bucket, planned = self.bucket, batch.store_plans[self]
-        features, tags = bucket.features[bucket.waiting :], bucket.tags[:, bucket.waiting :]
+        offered = slice(bucket.waiting, None)  # the rows before wait out `queue.delay`
+        features, tags = bucket.features[offered], bucket.tags[:, offered]  # tags: id, label and step of encoding
         if planned.sample is not None:
             features, tags = features.index_select(0, planned.sample), tags.index_select(1, planned.sample)
         candidates = self.contrast.candidates(
@@ -158,9 +162,7 @@ class QueueStore(Store):
 
     def enqueue(self, batch: Batch, keys: Tensor | Mapping[int, Tensor]) -> None:
         planned, self._ever_enqueued = batch.store_plans[self], True
-        if isinstance(keys, Tensor) and len(self.views) > 1:
-            raise MocoError("With method.symmetric=true, `store.enqueue` takes both views' keys: {0: …, 1: …}.")
-        each = [batch.all_rows(keys if isinstance(keys, Tensor) else keys[view]) for view in self.views]
+        each = [batch.all_rows(own) for own in self._by_view(batch, keys)]
         arriving = torch.cat(each) if len(each) > 1 else each[0]
         if planned.order is not None:  # a BatchNorm group stays together, so that it can be encoded again
             arriving = arriving.index_select(0, planned.order)
@@ -176,6 +178,19 @@ class QueueStore(Store):
 
     def views_to_refresh(self, batch: Batch) -> StoredViews | None:
         return self.refresher.views_for_key_pass(batch.store_plans[self].refresh)
+
+    def _by_view(self, batch: Batch, keys: Tensor | Mapping[int, Tensor]) -> list[Tensor]:
+        """Entries are encoded again from the views that the store is made for, so no other view may enter."""
+        given = {self.views[0]: keys} if isinstance(keys, Tensor) else keys
+        made = [(view, own) for of_encoder in batch.keys.values() for view, own in of_encoder.items()]
+        if set(given) == set(self.views) and not any(own is given[v] for view, own in made for v in given if v != view):
+            return [given[view] for view in self.views]
+        if len(self.views) > 1:
+            raise MocoError("With method.symmetric=true, `store.enqueue` takes both views' keys: {0: …, 1: …}.")
+        raise MocoError(
+            f"`store.enqueue` takes the keys of view {self.views[0]} alone. To store those of views 0 and 1, set "
+            "method.symmetric=true."
+        )
 
     def _evict(self, eviction: Eviction, batch: Batch, keys: Tensor) -> Placement:
         """In place of the planned placement, which overwrites the oldest keys."""
@@ -198,7 +213,7 @@ class QueueStore(Store):
     @torch.no_grad()
     def begin_stage(self, step: int, first_views: FirstViews) -> None:
         """A bank starts anew, from one pass over the stage's samples."""
-        if self.bucket.address != "id":
+        if self.bucket.address == "fifo":
             return
         self.bucket.clear()
         self.refresher.restart()

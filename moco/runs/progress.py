@@ -26,7 +26,8 @@ _SECONDS_BETWEEN_LINES = 10
 _LONG_WAIT, _WAITING_ROWS = 0.25, 5  # a share of the time, in this many rows running
 _WAIT_ADVICE = (
     "Steps wait for data %.0f%% of the time. Where images are streamed, decode them once (data.cache=disk), give the "
-    "run more cores (data.workers), keep them on a local disk, or save them as smaller JPEGs."
+    "run more cores (data.workers), keep them on a local disk, or save them as smaller JPEGs. Your own transforms "
+    "run on one core for each process."
 )
 
 

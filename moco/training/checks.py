@@ -10,7 +10,8 @@ import torch
 from moco.distributed.collectives import as_one_process, gather, total, world_size
 from moco.errors import MocoError
 from moco.methods.batch import Batch, BatchInputs
-from moco.methods.method import Outcome
+from moco.methods.method import Method, Outcome
+from moco.methods.moco import KeyEncoder
 from moco.models.encoder import Encoder
 from moco.system.seeding import not_repeating, seeded
 from moco.training.capture import disagreement, on_host
@@ -33,6 +34,18 @@ def take_twice(learner: "Learner", step: Callable[[], Outcome]) -> Outcome:
     if disagreement(before, on_host(learner.state_dict()), first, exactly=learner.device.type == "cpu"):
         raise not_repeating(" or ".join(learner.foreign))
     return outcome
+
+
+def require_settings_used(method: Method, batch: Batch) -> None:
+    """After a first step. A user's method could otherwise ignore a setting that its run reports."""
+    name, selection = type(method).__name__, method.contrast.selection
+    if any(isinstance(module, KeyEncoder) and module.momentum and not module.ever_updated for module in batch.keys):
+        raise MocoError(
+            f"{name} must call `key_encoder.momentum_update()` in `after_step`, from the first step on. "
+            "For the query encoder's own outputs without gradient, set method.momentum=0."
+        )
+    if (selection.same_label or selection.needs_similarities) and not batch.has_candidates:
+        raise MocoError(f"{name} asks for no candidates, so the `negatives.*` settings would be ignored. Unset them.")
 
 
 def _whole_batch_loss(learner: "Learner", step: int, seed: int) -> float:

@@ -71,7 +71,7 @@ class Learner:
     def step(self, plan: Plan) -> Outcome:
         """The host's part of a step. The outcome holds until the next."""
         stage = self.planner.order.stage(plan.step)
-        if plan.step == stage.steps.start:
+        if plan.step == stage.steps.start:  # a stage is the whole run, or one task of a continual run
             self.method.begin_stage(plan.step, self.planner.first_views(stage.cover))
         compared = self.objective and world_size() > 1 and self._taken in checks.CHECKED_STEPS
         expected = checks.loss_in_one_process(self, plan.step) if compared else None
@@ -93,9 +93,12 @@ class Learner:
         outcome = self.forward(batch)
         self.optimizer.step(outcome.loss, inputs.learning_rates)  # backward, mean over ranks, update
         self.method.after_step(batch, outcome)
+        if plan.step == 0:
+            checks.require_settings_used(self.method, batch)
         average_in_place(self._statistics)
         loss = outcome.loss.detach()
-        self._diverged_at += (batch.step + 1) * (~loss.isfinite() & (self._diverged_at == 0))
+        diverges_now = ~loss.isfinite() & (self._diverged_at == 0)
+        self._diverged_at += (batch.step + 1) * diverges_now  # an `if` would wait for the device
         self.passes = (self._encoded() - encoded) * world_size() / len(plan.ids)
         return Outcome(loss, {name: v.detach() if isinstance(v, Tensor) else v for name, v in outcome.metrics.items()})
 
@@ -106,9 +109,10 @@ class Learner:
         if not isinstance(outcome, Outcome) or outcome.loss.ndim:
             raise MocoError(f"{type(method).__name__}.forward must return an Outcome whose loss is one number.")
         metrics = {}
-        if batch.stats is not None:
-            metrics = batch.stats.metrics(scale) | {"spread": self._spread(batch)} | merge_metrics(batch.store_metrics)
-            metrics |= outcome.metrics
+        if batch.stats is not None:  # the step is logged
+            ours = str(type(method).forward.__module__).startswith("moco.")
+            metrics = batch.stats.metrics(scale, summed=ours) | {"spread": self._spread(batch)}
+            metrics |= merge_metrics(batch.store_metrics) | outcome.metrics
         return replace(outcome, loss=outcome.loss if scale == 1 else scale * outcome.loss, metrics=metrics)
 
     def _spread(self, batch: Batch) -> Tensor:
@@ -125,7 +129,7 @@ class Learner:
         return int(hashed(self.planner.seed, Stream.FOREIGN, step)[0])
 
     def _seeded_step(self, plan: Plan, inputs: StepInputs) -> Outcome:
-        """For parts that may draw at random."""
+        """For parts that may draw at random. An early step is taken twice from one state, to see that it repeats."""
 
         def take() -> Outcome:
             with seeded(self.seed(plan.step), self.device):

@@ -81,7 +81,7 @@ def test_a_method_of_its_own_can_take_the_store():
 
     ours, theirs = (take_steps(trainer(f"method.name={n} refresh.policy=transport"), 4) for n in ("moco", "by_hand"))
     assert untimed(ours) == untimed(theirs)
-    ByHand.after_step = moco.Method.after_step
+    ByHand.after_step = lambda self, batch, outcome: self.key_encoder.momentum_update()
     with pytest.raises(moco.MocoError, match=r"must call `store\.enqueue"):
         take_steps(trainer("method.name=by_hand"), 1)
     ByHand.key_views = ()
@@ -207,3 +207,53 @@ def test_two_processes_run_the_same_experiment_or_say_why_not():
             assert shared["loss"] == pytest.approx(alone["loss"], rel=2e-4, abs=2e-5), name
             assert shared.get("refresh_samples") == alone.get("refresh_samples")
         assert_identical(*(untimed(torch.load(f"{name}.rank{rank}.pt")) for rank in (0, 1)))
+
+
+def register_two_keys(updates=True, stored=lambda keys: keys[1]):
+    @moco.register("method", "two_keys")
+    class TwoKeys(moco.Method):
+        key_views = (0, 1)
+
+        def __init__(self, encoder, contrast, loss, key_encoder, store):
+            super().__init__(encoder, contrast)
+            self.loss, self.key_encoder, self.store = loss, key_encoder, store
+
+        def forward(self, batch):
+            queries, keys = self.encode(batch, 0), {view: self.key_encoder(batch, view) for view in (0, 1)}
+            negatives = self.store.negatives(batch, queries, keys[1])
+            return moco.Outcome(sum(self.loss(queries, own, negatives) for own in keys.values()) / 2, stored=keys)
+
+        def after_step(self, batch, outcome):
+            if updates:
+                self.key_encoder.momentum_update()
+            self.store.enqueue(batch, stored(outcome.stored))
+
+
+def test_a_key_encoder_that_is_never_updated_is_refused_unless_it_has_no_momentum():
+    register_two_keys(updates=False)
+    with pytest.raises(moco.MocoError, match=r"momentum_update.*method\.momentum=0"):
+        take_steps(trainer("method.name=two_keys"), 1)
+    assert take_steps(trainer("method.name=two_keys method.momentum=0"), 2)[1]["loss"] > 0
+
+
+@pytest.mark.parametrize("stored", [lambda keys: keys[0], lambda keys: keys], ids=["the other view", "both views"])
+def test_a_queue_takes_only_the_view_that_it_encodes_again(stored):
+    register_two_keys(stored=stored)
+    with pytest.raises(moco.MocoError, match="view 1 alone"):
+        take_steps(trainer("method.name=two_keys"), 1)
+
+
+def test_a_mean_of_losses_is_not_logged_beside_the_sum_of_their_chance_levels():
+    register_two_keys()
+    row = take_steps(trainer("method.name=two_keys"), 2)[1]
+    assert row["negatives"] > 0 and "chance" not in row
+
+
+def test_a_method_without_negatives_refuses_their_settings():
+    @moco.register("method", "aligned")
+    class Aligned(moco.Method):
+        def forward(self, batch):
+            return moco.Outcome((self.encode(batch, 0) - self.encode(batch, 1)).square().mean())
+
+    with pytest.raises(moco.MocoError, match="would be ignored"):
+        take_steps(trainer("method.name=aligned negatives.mask_same_label=true"), 1)
