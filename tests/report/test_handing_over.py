@@ -193,6 +193,8 @@ def test_older_runs_without_a_count_of_samples_are_not_called_different(capsys):
     for seed, knn in enumerate([90, 91, 92]):  # with a count, which holds for the older ones too
         make_run(f"new{seed}", knn, f"seed={seed} queue.size=512")
     assert re.search("size=64 against it: .*, beyond noise", compared(capsys, "sweep", "new0", "new1", "new2"))
+    make_run("worse", 50, "queue.size=8")
+    assert main(["report", "sweep", "worse"]) == 0 and "seeds alone" not in capsys.readouterr().out
 
 
 def test_the_opening_gives_the_settings_that_the_method_reads(capsys):

@@ -258,11 +258,11 @@ def _ranking_caveats(study: Study) -> Iterator[str]:
         yield "Runs that used labels are ranked apart from those that did not."
     if len({arm.split for arm in leaders}) > 1:
         yield "Scores from different splits are not compared."
-    for where, arm in {arm.scored_on: arm for arm in reversed(leaders)}.items():
-        if margin := sampling_margin(arm.scores(study.metric), study.metric):
+    for where in dict.fromkeys(arm.scored_on for arm in leaders):
+        if margin := study.sampling_margin(where):
             yield f"The size of the {where} alone makes a score uncertain by about ± {margin:.2g}, whatever the seeds."
         else:
-            yield f"How uncertain the size of the {where} makes a score is unknown, so any ± counts seeds alone."
+            yield f"The noise from the size of the {where} is unknown, so any ± counts seeds alone."
     if any(result.size.recordings for result in study.results):
         yield "Windows of one recording are not independent, so margins count recordings."
     for key in dict.fromkeys(change.key for change in study.changes):

@@ -11,7 +11,6 @@ from moco.studies.report import charts
 from moco.studies.report.charts import Axis, Chart
 from moco.studies.report.study import Arm, Study
 from moco.studies.report.tables import MEASURES
-from moco.studies.verdicts import sampling_margin
 
 _MOST_CURVES = 8
 _PERCENT = (0, 100)
@@ -38,13 +37,7 @@ def _of_scores(study: Study, curved: list[Arm]) -> Iterator[_Drawn]:
     for where in places:
         arms = [arm for arm in study.arms if arm.scored_on == where]
         scored = [arm for arm in arms if arm in study.scored]
-        margins = (
-            sampling_margin(arm.scores(study.metric), study.metric)
-            for ranking in study.rankings
-            for arm in ranking
-            if arm in arms
-        )
-        margin = next(filter(None, margins), 0)
+        margin = study.sampling_margin(where) or 0
         axis = Axis(study.metric, f"{score.label}\n{where}", margin=margin)
         if score.percent:
             axis = axis._replace(possible=(-100, 100) if study.metric in _CAN_BE_NEGATIVE else _PERCENT)

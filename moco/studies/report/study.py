@@ -13,7 +13,7 @@ from moco.config.parse import Settings
 from moco.runs.scores import Score, known_scores, ranking_scores
 from moco.studies.naming import describe, short_names
 from moco.studies.report.results import Result, read_manifest, read_results
-from moco.studies.verdicts import Difference, Estimate, Scores, difference
+from moco.studies.verdicts import Difference, Estimate, Scores, difference, sampling_margin
 
 _LONGEST_LEGEND = 34  # characters
 _ALL_PAIRS_UP_TO = 8  # values of one key; more are compared with their neighbours only
@@ -207,6 +207,11 @@ class Study:
     def comparisons(self) -> int:
         """Every pair counts, since the best is picked after the scores are seen."""
         return sum(math.comb(count, 2) for count in Counter(arm.scored_on for arm in self.scored).values())
+
+    def sampling_margin(self, scored_on: str) -> float | None:
+        """Of the leading score on this split, or of the next if its runs did not record the split's size."""
+        arms = (arm for ranking in self.rankings for arm in ranking if arm.scored_on == scored_on)
+        return next(filter(None, (sampling_margin(arm.scores(self.metric), self.metric) for arm in arms)), None)
 
     def difference(self, first: Arm, second: Arm) -> Difference:
         """Both are scored on the same split, so a run that did not record its size takes the other's."""
