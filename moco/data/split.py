@@ -309,9 +309,8 @@ def split(
             train = _without_held_out(table, train, scored, rules)
     unseen = _has_unseen_classes(table, named_train, scored, rules)
     if len(scored):
-        log.info(
-            "The %s split has %s%s.", SPLITS[name], counted(len(scored), "sample"), ", a fixed draw" if drawn else ""
-        )
+        size = counted(len(scored), "recording" if data.name == "series" else "sample")
+        log.info("The %s split has %s%s.", SPLITS[name], size, ", a fixed draw" if drawn else "")
 
     if not rules.filters_first:
         train = _limited(train, data)
