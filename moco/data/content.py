@@ -40,7 +40,7 @@ def among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def unique(*parts: np.ndarray) -> np.ndarray:
-    """`np.unique` of all parts. That hashes, which takes twenty times as long on a million different values."""
+    """`np.unique` of all parts. NumPy's own hashes, and is far slower on a million different values."""
     ordered = np.concatenate(parts)
     ordered.sort()
     first = np.ones(len(ordered), bool)

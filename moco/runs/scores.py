@@ -24,8 +24,12 @@ class Score(NamedTuple):
         return f"{self.title} (%)" if self.percent else self.title
 
     @property
+    def which_is_better(self) -> str:
+        return f"{'Lower' if self.lower_is_better else 'Higher'} is better."
+
+    @property
     def explanation(self) -> str:
-        return f"{self.meaning} {'Lower' if self.lower_is_better else 'Higher'} is better."
+        return f"{self.meaning} {self.which_is_better}"
 
 
 def _accuracy(title: str, classifier: str, metric: str) -> Score:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from moco.config.parse import Settings
 
 SPLIT = "data.held_out"
-_SELF_EXPLAINING = ("recipe", "method.name", "method.loss", "model.backbone", "train.optimizer")  # their values are
+# Settings whose values are clear without their key, such as `supcon`.
+_SELF_EXPLAINING = ("recipe", "method.name", "method.loss", "model.backbone", "train.optimizer")
 _SHORT_KEYS = {"queue.size": "K", "method.temperature": "temp", "refresh.policy": "refresh"}
 
 

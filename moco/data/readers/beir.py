@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from moco.config.schema import Columns, Data
+from moco.data.content import unique
 from moco.data.notices import counted
 from moco.data.readers.tables import find_tables, read_table
 from moco.data.table import SampleTable, filled
@@ -47,7 +48,7 @@ def _read_texts(path: Path, role: str) -> SampleTable:
 def _looked_up(texts: SampleTable, role: str, ids: pa.ChunkedArray) -> pa.ChunkedArray:
     """Empty for an id that is not there."""
     rows = pc.index_in(ids, texts.cells["id"].combine_chunks())
-    wanted = np.unique(rows.drop_null())
+    wanted = unique(rows.drop_null().to_numpy())
     found = texts.take(wanted).cells[role].combine_chunks()
     return pa.chunked_array([found.take(pc.index_in(some, pa.array(wanted))) for some in rows.chunks]).fill_null("")
 

@@ -19,7 +19,7 @@ from moco.data.evidence import name_files, name_folders, split_in, splits_called
 from moco.data.images import formats
 from moco.data.known import Known
 from moco.data.notices import counted, leave_out, some
-from moco.data.readers import arrays, packed
+from moco.data.readers import arrays, packed, parquet
 from moco.data.readers.files import arrow_names, ending_in, endings_of, folders_of, is_note, list_files, loose_files
 from moco.data.readers.tables import read_table, with_ids
 from moco.data.table import TRAIN, SampleTable, distinct
@@ -44,7 +44,7 @@ def _read_parquet(path: Path, config: Config) -> SampleTable:
 # Of several kinds in one folder, the first is read: tools leave Parquet beside shards, and tables beside anything.
 _READERS: dict[tuple[str, ...], Callable[[Path, Config], SampleTable]] = {
     (".tar", *packed.COMPRESSED): packed.read_shard,
-    (".parquet", ".pq"): _read_parquet,
+    parquet.SUFFIXES: _read_parquet,
     (".npz",): arrays.read_npz,
     (".npy",): arrays.read_npy,
     _TABLES: _read_paths,

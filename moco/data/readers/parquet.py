@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 from moco.data.notices import some
 from moco.errors import MocoError
 
+SUFFIXES = (".parquet", ".pq")
+
 
 @contextmanager
 def opened(path: Path) -> Iterator[pq.ParquetFile]:

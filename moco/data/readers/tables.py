@@ -250,7 +250,7 @@ def read_table(
 ) -> SampleTable:
     """`headless` is the guess at a file with neither a header nor `columns.order`: two texts and a number."""
     names = {role: getattr(columns, role) for role in (*optional, *required)}  # the later wins a name
-    if path.suffix.lower() in (".parquet", ".pq"):
+    if path.suffix.lower() in parquet.SUFFIXES:
         table = _parquet(path, names, required)
     elif path.suffix.lower() in _JSON:
         unread: dict[str, None] = {}
@@ -258,7 +258,7 @@ def read_table(
         _announce(table, [names[role] for role in names if table.has(role)], list(unread))
     else:
         table = _delimited(path, names, required, columns.order, headless)
-    if "image" in names and path.suffix.lower() not in (".parquet", ".pq"):  # only a path must stay as it is written
+    if "image" in names and path.suffix.lower() not in parquet.SUFFIXES:  # only a path must stay as it is written
         others = [role for role in names if role != "image"]
         return table.with_cells(**{role: pc.replace_substring(table.cells[role], "\xa0", " ") for role in others})
     return table
@@ -266,7 +266,7 @@ def read_table(
 
 def has_column(path: Path, name: str) -> bool:
     """Whether a table's header, or the first object of JSON Lines, has this name."""
-    if path.suffix.lower() in (".parquet", ".pq"):
+    if path.suffix.lower() in parquet.SUFFIXES:
         with parquet.opened(path) as file:
             return name.casefold() in map(str.casefold, file.schema_arrow.names)
     if path.suffix.lower() in _JSON:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moco.config.schema import Config, Data
-from moco.data.content import text_keys
+from moco.data.content import text_keys, unique
 from moco.data.draws import hashed, uniform
 from moco.data.evidence import weigh
 from moco.data.known import Known, Rules
@@ -141,8 +141,7 @@ class Interactions(Source):
         if known.rules.by_content:
             self.content = _content(self.pairs, len(names[0]), self._item_count)
 
-        codes = np.sort(seen[:, 0] * self._item_count + seen[:, 1])
-        codes = codes[np.diff(codes, prepend=-1) > 0]
+        codes = unique(seen[:, 0] * self._item_count + seen[:, 1])
         self._chosen_count = np.bincount(codes // self._item_count, minlength=len(names[0]))
         self._first = self._chosen_count.cumsum() - self._chosen_count
         # For each chosen item, its user's offset plus the number of ignored items below it: ascending.

@@ -42,7 +42,7 @@ def _of_scores(study: Study, curved: list[Arm]) -> Iterator[_Drawn]:
         if score.percent:
             axis = axis._replace(possible=(-100, 100) if study.metric in _CAN_BE_NEGATIVE else _PERCENT)
         apart = f", {where}" if len(places) > 1 else ""
-        better = f"{'Lower' if score.lower_is_better else 'Higher'} is better."
+        better = score.which_is_better
         noise = f" The split's size alone makes a score uncertain by about ± {margin:.2g}." if margin else ""
         yield f"Quality{apart}", f"The final score on the {where}. {better}{noise}", charts.comparison(arms, axis)
         if len(scored) > 3 and not study.is_comparison and not charts.line_key(scored):  # as in a random search
