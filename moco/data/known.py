@@ -69,7 +69,7 @@ class Known:
         if not isinstance(spec, kind):
             reads = " and ".join(spec.kind for spec in self.inputs)
             raise MocoError(f"The encoder reads {reads} data, which data.name={data.name} is not.")
-        return replace(spec, **_asked(data, kind.changeable))
+        return replace(spec, **asked(data, kind.changeable))
 
     def resolve(
         self, kind: type[S], data: Data, side: int = 0, measure: Callable[[Fields], S] | None = None, **fixed: Any
@@ -80,10 +80,10 @@ class Known:
         """
         if stored := self.stored(kind, data, side):
             return stored
-        given = _asked(data, kind.settings) | fixed
+        given = asked(data, kind.settings) | fixed
         given = self.from_weights(kind, side, given) | given
         return measure(given) if measure else kind(**given)
 
 
-def _asked(data: Data, names: Sequence[str]) -> Fields:
+def asked(data: Data, names: Sequence[str]) -> Fields:
     return {name: getattr(data, name) for name in names if getattr(data, name) is not None}

@@ -309,7 +309,7 @@ def split(
             train = _without_held_out(table, train, scored, rules)
     unseen = _has_unseen_classes(table, named_train, scored, rules)
     if len(scored):
-        size = counted(len(scored), "recording" if data.name == "series" else "sample")
+        size = counted(len(scored), table.noun)
         log.info("The %s split has %s%s.", SPLITS[name], size, ", a fixed draw" if drawn else "")
 
     if not rules.filters_first:

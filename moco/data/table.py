@@ -106,6 +106,7 @@ class SampleTable:
     labels: np.ndarray | None = None  # indices into `classes`; -1 for none
     classes: Sequence[str] = ()
     companions: Sequence["SampleTable"] = ()  # in no split, but read too, such as a corpus
+    noun: str = "sample"  # what a row is called, where the source cuts it into samples
 
     # `split()` fills in `declared`, and then has the source fill in the rest for the rows that are in use.
     declared: np.ndarray = field(default_factory=_no_rows)  # the split that the data gives each row
@@ -149,7 +150,7 @@ class SampleTable:
         paths, labels = (None if column is None else column[rows] for column in (self.paths, self.labels))
         where = self.files, self.file[rows], self.number[rows], self.unit
         declared = self.declared[rows] if len(self.declared) else self.declared
-        return SampleTable(*where, cells, paths, self.base, labels, self.classes, self.companions, declared)
+        return SampleTable(*where, cells, paths, self.base, labels, self.classes, self.companions, self.noun, declared)
 
     def below(self, root: Path) -> "SampleTable":
         """With its files named from `root`, unless that is the file itself."""

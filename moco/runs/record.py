@@ -46,8 +46,8 @@ def describe(source: Source, config: Config) -> dict[str, Any]:
     elif task is not None:
         scored = task.held_out.count if isinstance(task, Classification) else task.first.count
     counts = {"train_samples": source.size, "scored_samples": scored}
-    if scored and source.splits and config.data.name == "series":  # its samples are windows, and its rows recordings
-        counts["scored_recordings"] = len(source.splits.scored)
+    if scored and source.splits and source.splits.table.noun != "sample":  # rows are what is independent
+        counts[f"scored_{source.splits.table.noun}s"] = len(source.splits.scored)
     return {"split": scored_split(source, config), "data_fingerprint": data_fingerprint(source), **counts}
 
 

@@ -11,7 +11,7 @@ from moco.config import recipes
 from moco.config.parse import Settings, from_saved, settings_of, validate
 from moco.config.registry import parts, require
 from moco.config.schema import Config, Data
-from moco.data.known import Known
+from moco.data.known import Known, asked
 from moco.data.spec import ImageSpec, InputSpec, usual_centre_crop
 from moco.errors import MocoError
 from moco.models.encoder import Encoder
@@ -82,7 +82,7 @@ def _official(weights: Weights) -> Settings:
 def _official_input(weights: Weights, data: Data | None = None) -> ImageSpec:
     """The file does not say how it was preprocessed, so the user may."""
     assert isinstance(weights.spec, ImageSpec)
-    given = {name: value for name in ImageSpec.settings if (value := getattr(data, name, None)) is not None}
+    given = asked(data or Data(), ImageSpec.settings)
     given.setdefault("centre_crop", usual_centre_crop(given.get("size", weights.spec.size)))
     return replace(weights.spec, **given)
 

@@ -32,7 +32,7 @@ _BLOCK_ROWS = 4096
 
 def list_recordings(root: Path, data: Data) -> SampleTable:
     names, endings = list_files(root, data), endings_of(SUFFIXES, data)
-    return loose_files(root, names, ending_in(names, endings), endings)
+    return replace(loose_files(root, names, ending_in(names, endings), endings), noun="recording")
 
 
 def read_alike(

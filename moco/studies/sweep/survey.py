@@ -10,7 +10,7 @@ from moco.data.notices import some
 from moco.errors import MocoError
 from moco.runs.folder import RunFolder
 from moco.studies.naming import SPLIT
-from moco.studies.same_data import FINGERPRINT, NAMED, data_name, data_settings
+from moco.studies.same_data import FINGERPRINT, NAMED, data_name, data_settings, scheme
 
 if TYPE_CHECKING:
     from moco.data.known import Known
@@ -80,7 +80,7 @@ class Survey:
         if key not in self._changes:
             source = _open(config, known)
             changed = record.changes(known, source) if source else ""
-            if not changed and now and then and len(then) == len(now.fingerprint):  # so they are of one format
+            if not changed and now and then and scheme(then) == scheme(now.fingerprint):
                 changed = "it has other samples"
             self._changes[key] = changed or None
         return self._changes[key]
