@@ -4,10 +4,14 @@ import os
 import pytest
 import torch
 
+from moco.system.device import unusable_gpu
+
 os.environ.update(
     WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
 )
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+if unusable_gpu():  # the tests then run on the CPU, here and in child processes
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.set_num_threads(1)  # the same in child processes, so that results can be compared bit for bit
 
 

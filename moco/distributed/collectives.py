@@ -13,6 +13,12 @@ from moco.system.device import upload
 from moco.system.private import foreach
 
 _suspended = False
+entered = 0  # collectives that this rank has begun, by which the watchdog sees progress
+
+
+def enter() -> None:
+    global entered
+    entered += 1
 
 
 def active() -> bool:
@@ -47,6 +53,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor) -> Tensor:
         parts = local.new_empty(world_size(), *local.shape)
+        enter()
         dist.all_gather(list(parts), local.contiguous())
         return parts.flatten(0, 1)
 
@@ -74,6 +81,7 @@ def total(local: Tensor) -> Tensor:
     if not active():
         return local
     summed = local.detach().clone(memory_format=torch.contiguous_format)
+    enter()
     dist.all_reduce(summed)
     return summed
 
@@ -89,8 +97,19 @@ def broadcast(tensors: Sequence[Tensor]) -> None:
     """Overwrite them with rank 0's."""
     for tensor in tensors if active() else ():
         shared = tensor.contiguous()
+        enter()
         dist.broadcast(shared, 0)
         tensor.copy_(shared)
+
+
+@torch.no_grad()
+def same_on_all_ranks(tensors: Sequence[Tensor]) -> bool:
+    """By a checksum of their bits."""
+    if world_size() == 1:
+        return True
+    sums = [tensor.float().view(torch.int32).sum() for tensor in tensors]
+    each = gather(torch.stack(sums)[None])
+    return bool((each == each[0]).all())
 
 
 def exchange(local: Tensor, order: np.ndarray) -> tuple[Tensor, np.ndarray]:
@@ -104,6 +123,7 @@ def exchange(local: Tensor, order: np.ndarray) -> tuple[Tensor, np.ndarray]:
     owner = order // each
     outgoing = np.flatnonzero(owner == rank())
     received = local.new_empty(local.shape)
+    enter()
     dist.all_to_all_single(
         received,
         local[upload(order[outgoing] % each, local.device)].contiguous(),

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moco.distributed.collectives import active, world_size
+from moco.distributed.collectives import active, enter, world_size
 from moco.system.private import foreach
 
 _BUCKET_ELEMENTS = 1 << 23
@@ -30,6 +30,7 @@ class _Bucket:
         foreach("copy_", self.views, [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters])
         for parameter, view in zip(self.parameters, self.views):
             parameter.grad = view
+        enter()
         return dist.all_reduce(self.flat.div_(world_size()), async_op=True)
 
 
@@ -62,6 +63,12 @@ class GradientMean:
         for work in [*self._sent, *(bucket.send() for bucket in self._buckets[len(self._sent) :])]:
             work.wait()
         self.reset()
+
+    def abandon(self) -> None:
+        """After a backward pass that failed in a recording, which cannot end while NCCL's stream is forked from it."""
+        if self._sent and self._buckets[0].flat.is_cuda and torch.cuda.is_current_stream_capturing():
+            for work in self._sent:
+                work.wait()
 
     def reset(self) -> None:
         self._sent = []

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moco.system.device import copy_by_kernel
 from moco.system.kernels import trusted
 
 
@@ -66,7 +67,7 @@ def _plain_backward(
         own, *affine = torch.ops.aten.native_batch_norm_backward(
             above, part, weight, None, None, mean, inverse, True, 0.0, [True] * 3
         )
-        out.copy_(own)
+        copy_by_kernel(out, own)
         torch.stack(affine, out=both)
     return [gradient, sums[:, 0].sum(0), sums[:, 1].sum(0), *([upstream] if added else [])]
 

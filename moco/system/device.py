@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from moco.errors import MocoError
+from moco.system import gpus
 from moco.system.private import cpu_has_bf16
 
 T = TypeVar("T")
@@ -31,10 +32,39 @@ def on_gpu_path(device: torch.device) -> bool:
     return device.type in GPU_PATH
 
 
+def _has_code_for(index: int) -> bool:
+    """Machine code serves later cards of its own generation, and PTX all later ones."""
+    major, minor = torch.cuda.get_device_capability(index)
+    for architecture in torch.cuda.get_arch_list():
+        kind, _, number = architecture.partition("_")
+        if not number:  # AMD's
+            return True
+        built = divmod(int(number.rstrip("af")), 10)
+        if built <= (major, minor) and (kind == "compute" or built[0] == major):
+            return True
+    return False
+
+
+def unusable_gpu(index: int = 0) -> str | None:
+    """What is wrong and what to do, if the machine has a GPU that this torch cannot use."""
+    if torch.cuda.is_available() and (index >= torch.cuda.device_count() or _has_code_for(index)):
+        return None
+    if not (cards := gpus.cards()):
+        return None
+    card, cuda = cards[min(index, len(cards) - 1)], torch.version.cuda
+    built = f"built for CUDA {cuda}" if cuda else "built without CUDA"
+    return (
+        f"This machine has a {card.name} with driver {card.driver}, which torch {torch.__version__}, {built}, cannot "
+        f"use. {gpus.remedy(cards, cuda)}, or set train.device=cpu."
+    )
+
+
 def choose_device(setting: str, local_rank: int = 0) -> torch.device:
+    index = int(setting.partition(":")[2] or 0) + local_rank
+    if setting != "cpu" and (problem := unusable_gpu(index)):
+        raise MocoError(problem)
     if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(setting.partition(":")[2] or 0) + local_rank
     if index >= torch.cuda.device_count():
         raise MocoError(
             f"train.device={setting} needs GPU {index}, and this machine shows {torch.cuda.device_count()}. "
@@ -79,6 +109,13 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def copy_by_kernel(target: Tensor, source: Tensor) -> Tensor:
+    """`copy_` of like tensors becomes a copy node in a CUDA graph, and graphs with large ones have crashed."""
+    if on_gpu_path(target.device) and target.dtype == source.dtype and not torch.compiler.is_compiling():
+        return torch.mul(source, 1, out=target)
+    return target.copy_(source)
+
+
 @cache
 def _second_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
@@ -101,12 +138,34 @@ def in_second_stream(work: Callable[[], T], device: torch.device, overlap: bool 
     return join
 
 
+def join_second_stream(device: torch.device) -> None:
+    """For a recording that fails midway. CUDA cannot end one while a stream is still forked from it."""
+    stream = _second_stream(device)
+    with torch.cuda.stream(stream):
+        forked = torch.cuda.is_current_stream_capturing()
+    if forked:
+        torch.cuda.current_stream(device).wait_stream(stream)
+
+
+def free_bytes(device: torch.device) -> float:
+    """What this process could still reserve on a GPU, also under a cap on its share."""
+    if device.type != "cuda":
+        return math.inf
+    free, whole = torch.cuda.mem_get_info(device)
+    return min(free, torch.cuda.get_per_process_memory_fraction(device) * whole - torch.cuda.memory_reserved(device))
+
+
 class Aside:
     """For a thread that prepares tensors on a GPU while steps run, in a stream that goes before theirs."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._on_gpu = device, device.type == "cuda"
         self._stream = torch.cuda.Stream(device, priority=-1) if self._on_gpu else None
+
+    def adopt_thread(self) -> None:
+        """Call this first in that thread. It would otherwise start on GPU 0, and open a context there."""
+        if self._on_gpu:
+            torch.cuda.set_device(self.device)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -123,9 +182,6 @@ class Aside:
         if self._on_gpu:
             tensor.record_stream(torch.cuda.current_stream(self.device))
         return tensor
-
-    def free_bytes(self) -> float:
-        return torch.cuda.mem_get_info(self.device)[0] if self._on_gpu else math.inf
 
 
 def device_name(device: torch.device) -> str:

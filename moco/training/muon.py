@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moco.system.device import copy_by_kernel, on_gpu_path
 from moco.system.private import foreach
 
 _MOMENTUM = 0.9
@@ -71,20 +72,24 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def turn_into_updates(
-    gradients: list[Tensor], momenta: list[Tensor], factors: list[float], dtype: torch.dtype, scaled: bool
-) -> None:
-    """In place, for a plain SGD step to apply. With `scaled`, gradients may have overflowed."""
+def turn_into_updates(muon: Muon, weights: list[Tensor], momenta: list[Tensor], scaled: bool) -> None:
+    """Their gradients, in place, for a plain SGD step to apply. With `scaled`, gradients may have overflowed."""
+    gradients: list[Any] = [weight.grad for weight in weights]
     if scaled:  # the step is then skipped, and the momentum must stay as it is
         finite = torch.stack(foreach("norm", gradients)).isfinite().all()
-        foreach("copy_", gradients, [torch.where(finite, new, old) for new, old in zip(gradients, momenta)])
+        for gradient, momentum in zip(gradients, momenta):
+            torch.where(finite, gradient, momentum, out=gradient)
     foreach("lerp_", momenta, gradients, 1 - _MOMENTUM)
     foreach("lerp_", gradients, momenta, _MOMENTUM)  # Nesterov's
-    by_height = defaultdict(list)
-    for gradient in gradients:
-        by_height[len(_wide(gradient))].append(_wide(gradient))
-    for height, group in by_height.items():  # columns of zeros change nothing, so a few products serve all layers
-        stack = group[0].new_full((len(group), height, max(matrix.shape[1] for matrix in group)), 0, dtype=dtype)
-        foreach("copy_", [padded[:, : matrix.shape[1]] for padded, matrix in zip(stack, group)], group)
-        foreach("copy_", group, [padded[:, : m.shape[1]] for padded, m in zip(orthogonalised(stack), group)])
-    foreach("mul_", gradients, factors)
+    # Columns of zeros change nothing, so a few products serve all layers. A CPU pays for those columns, though.
+    groups = defaultdict(list)
+    for matrix in map(_wide, gradients):
+        groups[len(matrix), on_gpu_path(matrix.device) or matrix.shape[1].bit_length()].append(matrix)
+    for (height, _), group in groups.items():
+        widths = [matrix.shape[1] for matrix in group]
+        stack = group[0].new_full((len(group), height, max(widths)), 0, dtype=muon.dtype)
+        for padded, matrix in zip(stack, group):
+            copy_by_kernel(padded[:, : matrix.shape[1]], matrix)
+        for padded, matrix in zip(orthogonalised(stack), group):
+            copy_by_kernel(matrix, padded[:, : matrix.shape[1]])
+    foreach("mul_", gradients, [muon.matrices[weight] for weight in weights])

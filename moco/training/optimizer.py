@@ -73,7 +73,11 @@ class Optimizer:
 
         `rate` is one learning rate for all, or the head's and the backbone's, and then Muon's for each.
         """
-        self.scaler.scale(loss).backward()
+        try:
+            self.scaler.scale(loss).backward()
+        except Exception:
+            self._mean.abandon()
+            raise
         self._mean.finish()
         if self.clip or self.kind in ("lars", "muon"):
             self.scaler.unscale_(self.inner)
@@ -97,10 +101,8 @@ class Optimizer:
         weights = [weight for weight in muon.matrices if weight.grad is not None]
         if not weights:
             return
-        gradients: list[Any] = [weight.grad for weight in weights]
         momenta = [self.inner.state[weight]["momentum_buffer"] for weight in weights]
-        factors = [muon.matrices[weight] for weight in weights]
-        turn_into_updates(gradients, momenta, factors, muon.dtype, self.scaler.is_enabled())
+        turn_into_updates(muon, weights, momenta, self.scaler.is_enabled())
 
     @torch.no_grad()
     def _lamb_step(self) -> None:

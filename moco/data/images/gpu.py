@@ -22,7 +22,7 @@ from moco.data.images.survey import ImageFiles
 from moco.data.source import Seeds
 from moco.data.views import crop_kernel
 from moco.data.views.augment import Augmenter, draw_boxes
-from moco.system.device import Aside, upload
+from moco.system.device import Aside, free_bytes, upload
 from moco.system.kernels import trusted
 
 log = logging.getLogger("moco")
@@ -85,7 +85,7 @@ class OnGpu(Streamed):
     def __init__(self, files: ImageFiles, augmenter: Augmenter, data: Data) -> None:
         super().__init__(files, augmenter, data)
         self.device, self._aside = augmenter.device, Aside(augmenter.device)
-        self._thread = ThreadPoolExecutor(1, "crop")
+        self._thread = ThreadPoolExecutor(1, "crop", self._aside.adopt_thread)
         self._kept: Tensor | None = None  # the pixels of `decoded`
         self._routes: np.ndarray | None = None  # for each file, once it has been seen
         if augmenter.channels == 3 and trusted("JPEG", decoder_trial, self.device):
@@ -93,7 +93,9 @@ class OnGpu(Streamed):
 
     def expect(self, rows: np.ndarray, reads: int) -> None:
         super().expect(rows, reads)
-        if self.decoded is not None and self.decoded.pixels.nbytes <= _SHARE * self._aside.free_bytes():
+        if self.decoded is None or self._kept is not None:
+            return
+        if self.decoded.pixels.nbytes <= _SHARE * free_bytes(self.device):
             self._kept = torch.empty(len(self.decoded.pixels), dtype=torch.uint8, device=self.device)
             for start in range(0, len(self._kept), 1 << 26):
                 self._kept[start : start + (1 << 26)] = torch.tensor(self.decoded.pixels[start : start + (1 << 26)])

@@ -108,7 +108,7 @@ class Streamed(Images):
         self.bytewise = bool(augmenter.spec.decoded_side) and not augmenter.spec.range
 
     def expect(self, rows: np.ndarray, reads: int) -> None:
-        if self.bytewise:
+        if self.bytewise and self.decoded is None:
             rows = unique(rows)
             self.decoded = decoded_once(self.files.table, rows, self.augmenter.spec, self.data, reads / len(rows))
 

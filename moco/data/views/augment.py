@@ -12,7 +12,7 @@ from moco.config.schema import Augment
 from moco.data.draws import hashed, uniform
 from moco.data.spec import ImageSpec
 from moco.data.views import ops
-from moco.system.device import on_gpu_path
+from moco.system.device import copy_by_kernel, on_gpu_path
 
 Steps = list[tuple[Any, np.ndarray]]  # operations in order, each with a parameter row for every sample
 ASPECT = 4 / 3
@@ -178,7 +178,7 @@ class Augmenter:
         shape = (self.channels, self.size, self.size)
         views = torch.empty(len(images), *shape, device=self.device, memory_format=torch.channels_last)
         if on_gpu_path(self.device):
-            return views.copy_(self._transform(images, table, view))
+            return copy_by_kernel(views, self._transform(images, table, view))
         each = max(1, _CPU_CHUNK // math.prod(shape))
         for part, some, rows in zip(views.split(each), images.split(each), table.split(each)):
             part.copy_(self._transform(some, rows, view))
