@@ -96,6 +96,12 @@ class CpuGraphs:
     def rehearse(self, function):
         return function(), None
 
+    def memory(self):
+        return 1e9, 80e9
+
+    def release(self):
+        pass
+
     def record(self, function):
         with _RefuseReads(), Tape() as tape:
             outcome = function()

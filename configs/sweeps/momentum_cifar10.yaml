@@ -3,7 +3,7 @@ method: grid
 metric: {name: knn, goal: maximize}
 command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]
 parameters:
-  recipe: {value: folder}
+  recipe: {value: folder_plain}
   data.held_out: {value: test}
   train.epochs: {value: 3}
   eval.during: {value: 0}

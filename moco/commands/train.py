@@ -1,5 +1,6 @@
 """Train, or continue. With no recipe: the digits demo."""
 
+import time
 from argparse import ArgumentParser, Namespace
 
 from moco.commands.arguments import add_settings, split_recipe
@@ -14,6 +15,7 @@ def declare(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    began = time.monotonic()
     recipe, rest = split_recipe(options.settings)
     overrides = from_words(rest)
     config = recipes.load(recipe, overrides)
@@ -21,4 +23,4 @@ def run(options: Namespace) -> None:
     from moco.runs.train import train
     from moco.studies.sweep.plan import for_agent
 
-    train(for_agent(config, recipe, overrides))
+    train(for_agent(config, recipe, overrides), began)

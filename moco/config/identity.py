@@ -8,7 +8,7 @@ from moco.config.schema import Config
 
 _INCIDENTAL = (
     "out", "data.workers", "data.cache", "train.device", "train.graph", "train.compile", "train.log_every",
-    "train.checkpoint_every", "train.micro_batch",
+    "train.checkpoint_every", "train.micro_batch", "train.deadline_minutes",
 )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ string, `off` a boolean and `010` eight.
 """
 
 import ast
+import json
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from moco.config import registry, rules
+from moco.config.automatic import AUTO, PLAIN
 from moco.config.schema import Config, Section
 from moco.errors import MocoError, suggestion
 
@@ -30,7 +32,7 @@ def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
     for name, field in section.model_fields.items():
         if isinstance(field.default, Section):
             found |= _fields(type(field.default), f"{name}.")
-        else:
+        elif not field.exclude:
             found[prefix + name] = field
     return found
 
@@ -156,6 +158,15 @@ def from_words(words: Iterable[str]) -> Settings:
     return collect(pairs)
 
 
+def as_words(settings: Mapping[str, Any]) -> list[str]:
+    """What `from_words` reads."""
+
+    def text(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+    return [f"{key}={text(value)}" for key, value in settings.items()]
+
+
 def expand_variant(settings: Mapping[str, Any]) -> Settings:
     """`variant` is several `key=value` words in one value, so that a grid can vary them together."""
     rest = dict(settings)
@@ -205,10 +216,14 @@ def converted(key: str, value: Any) -> Any:
     return getattr(getattr(_checked(Config, {section: {name: _convert(key, value)}}), section), name)
 
 
+def undecided(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(key for key in PLAIN if str(settings.get(key)).strip().lower() == AUTO)
+
+
 def validate(settings: Mapping[str, Any]) -> Config:
     """The parts in use get all their settings. Those of other parts are dropped."""
-    tree: dict[str, Any] = {}
-    for key, value in settings.items():
+    tree: dict[str, Any] = {"undecided": undecided(settings)}
+    for key, value in (dict(settings) | {key: PLAIN[key] for key in tree["undecided"]}).items():
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = _convert(key, value)
     config = _checked(Config, {name: value for name, value in tree.items() if name in Config.model_fields})
@@ -245,7 +260,7 @@ def from_saved(tree: Mapping[str, Any]) -> Settings:
 
 
 def settings_of(config: Config) -> Settings:
-    return flatten(config.model_dump())
+    return flatten(config.model_dump()) | dict.fromkeys(config.undecided, AUTO)
 
 
 def amend(config: Config, changes: Mapping[str, Any]) -> Config:

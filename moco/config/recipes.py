@@ -5,7 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from moco.config.identity import experiment_hash, settings_from_format_1, settings_from_format_2
-from moco.config.parse import Settings, converted, expand_variant, from_saved, read_yaml, settings_of, validate
+from moco.config.parse import (
+    Settings,
+    converted,
+    expand_variant,
+    from_saved,
+    read_yaml,
+    settings_of,
+    undecided,
+    validate,
+)
 from moco.config.rules import unused
 from moco.config.schema import Config
 from moco.errors import MocoError, suggestion
@@ -40,6 +49,7 @@ def read(path: Path, built_on_it: tuple[Path, ...] = (), pretrained: bool = Fals
         raise MocoError(f"{path} is its own base: `recipe` goes round in a circle.")
     tree = read_yaml(path)
     instead = str(tree.pop("if_pretrained", ""))
+    tree.pop("chosen", None)  # a run's record of which settings were `auto`
     version = str(tree.pop("format", ""))  # a run's own settings carry one, from format 2 on
     if version:
         check_format({"format": int(version) if version.isdecimal() else None}, path)
@@ -52,11 +62,22 @@ def read(path: Path, built_on_it: tuple[Path, ...] = (), pretrained: bool = Fals
     if version == "2":
         settings = settings_from_format_2(settings)
     if instead and pretrained:
+        settings = {key: value for key, value in settings.items() if key not in undecided(settings)}
         settings |= read(find(instead, path.parent), (*built_on_it, path.resolve()))
     if "recipe" not in settings:
         return settings
     base = find(str(settings.pop("recipe")), path.parent)
-    return read(base, (*built_on_it, path.resolve()), pretrained) | settings
+    return _on_top(settings, read(base, (*built_on_it, path.resolve()), pretrained))
+
+
+def _on_top(changes: Settings, base: Settings) -> Settings:
+    """A budget in minutes replaces the base's steps, and another length replaces the base's budget."""
+
+    def has(settings: Settings, name: str) -> bool:
+        return bool(converted(f"train.{name}", settings[f"train.{name}"])) if f"train.{name}" in settings else False
+
+    replaced = has(changes, "minutes") or (has(base, "minutes") and (has(changes, "epochs") or has(changes, "steps")))
+    return base | (dict.fromkeys(["train.steps", "train.minutes"]) if replaced else {}) | changes
 
 
 def _extended(changes: Settings) -> Path | None:
@@ -85,7 +106,7 @@ def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
         settings, name = settings | dict.fromkeys(dropped), path.resolve().parent.name
     elif path.name == "config.yaml" and path.with_name("checkpoint.pt").exists():
         settings["out"] = str(path.parent)  # a run's own settings continue it, wherever it has been moved
-    settings |= changes
+    settings = _on_top(changes, settings)
     config = validate(settings)
     kept = settings_of(config)
     idle = [key for key in changes if key not in kept]

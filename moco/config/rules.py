@@ -10,8 +10,9 @@ from moco.errors import MocoError
 
 def metrics_for(config: Config) -> list[Part]:
     """Those that this kind of data allows."""
-    tasks = set(config.data_part.traits.tasks)
-    return [part for part in parts("eval.metrics") if tasks & set(part.traits.tasks)]
+    source = config.data_part.traits
+    fitting = [part for part in parts("eval.metrics") if set(source.tasks) & set(part.traits.tasks)]
+    return [part for part in fitting if part.traits.input in (None, source.input or part.traits.input)]
 
 
 def _data_conflicts(config: Config) -> Iterator[str]:
@@ -36,14 +37,16 @@ def _data_conflicts(config: Config) -> Iterator[str]:
         yield f"augment.views={config.augment.views} is for plain images."
     if config.augment.grow_from < 1 and (not plain_images or config.uses_bank or config.stored_sides):
         yield "augment.grow_from is for plain images, and not for a bank or queue.sides, which would store small views."
+    if config.model.whiten and source.input not in ("image", None):
+        yield "model.whiten is for images."
     if config.eval.probe == "imagenet" and not plain_images:
         yield "eval.probe=imagenet is for images."
     if (config.uses_labels or config.continual.tasks) and "classes" not in source.tasks:
         yield f"{label_user(config)} needs labels, and {data.name} data has none."
     if config.continual.tasks and config.eval.metrics not in ([], ["prototype"]):
         yield "continual.tasks predicts by nearest prototype. Set eval.metrics=prototype."
-    if config.continual.tasks and config.train.steps:
-        yield "continual.tasks trains each task for train.epochs. Unset train.steps."
+    if config.continual.tasks and (config.train.steps or config.train.minutes):
+        yield "continual.tasks trains each task for train.epochs. Unset train.steps and train.minutes."
     if config.continual.tasks and (config.train.extend or "best" in config.train.keep):
         yield "train.extend and train.keep=best need one task throughout. Unset continual.tasks."
 
@@ -51,10 +54,12 @@ def _data_conflicts(config: Config) -> Iterator[str]:
 def _method_conflicts(config: Config) -> Iterator[str]:
     method, negatives, bank = config.method, config.negatives, config.uses_bank
     traits, loss, source = config.method_part.traits, config.loss_part, config.data_part.traits
-    if config.train.batch_size % config.group_size:
+    if config.train.batch_size % config.group_size and "train.batch_size" not in config.undecided:
         yield f"train.batch_size={config.train.batch_size} must be a multiple of model.bn_group={config.group_size}."
     if config.model.freeze_statistics and not (config.model.pretrained or config.model.weights):
         yield "model.freeze_statistics needs statistics to keep. Unset it, or set model.pretrained or model.weights."
+    if config.model.whiten and (config.model.pretrained or config.model.weights):
+        yield "model.whiten would replace the first layer of the starting weights. Set model.whiten=false."
     if negatives.strategy in ("random", "mined") and not negatives.count:
         yield f"negatives.strategy={negatives.strategy} needs negatives.count."
     if negatives.strategy == "all" and negatives.count:
@@ -119,7 +124,7 @@ def _memory_conflicts(config: Config) -> Iterator[str]:
         yield "queue.delay and queue.init=random are for queue.kind=fifo."
     if config.eviction_part.foreign and (bank or queue.delay):
         yield f"queue.evict={queue.evict} needs queue.kind=fifo and queue.delay=0."
-    if not bank and queue.sample and queue.sample > queue.size:
+    if not bank and queue.sample and queue.sample > queue.size and "queue.size" not in config.undecided:
         yield f"queue.sample ({queue.sample}) exceeds queue.size ({queue.size})."
     if config.policy_part.traits.budget and config.refresh_budget < config.group_size:
         yield f"refresh.budget ({refresh.budget}) is less than one group of {config.group_size} (model.bn_group)."
@@ -194,7 +199,7 @@ def check_launch(config: Config, processes: int) -> None:
         raise MocoError("eval.probe=imagenet trains for up to 100 epochs. Pass it to `moco eval` after the run.")
     batch, unit = config.train.batch_size, config.model.bn_group or 1
     share = unit * processes
-    if batch % share:
+    if batch % share and "train.batch_size" not in config.undecided:
         sizes = [size for size in (batch // share * share, (batch // share + 1) * share) if size]
         counts = [count for count in range(1, batch // unit + 1) if batch // unit % count == 0]
         raise MocoError(

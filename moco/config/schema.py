@@ -187,6 +187,8 @@ class Model(Section):
     """Warm start from a run, an export or an official MoCo checkpoint."""
     small_stem: bool = False
     """Give a ResNet a 3×3 stride-1 first convolution and no max-pool."""
+    whiten: bool = False
+    """Set the first convolution to the principal components of the training images' patches, and freeze it."""
     freeze_patches: bool = False
     """Do not train a ViT's patch embedding (MoCo v3)."""
     freeze_statistics: bool = False
@@ -308,6 +310,8 @@ class Train(Section):
     """Passes over the data. The short last batch of each is dropped."""
     steps: Count | None = None
     """Train for this many steps instead."""
+    minutes: Annotated[float, Field(gt=0, le=10**6)] | None = None
+    """Or end after this long. The pace is measured at the start, and saved as `steps`."""
     batch_size: Annotated[int, Field(ge=2, le=2**20)] = 128
     """The global batch, whatever the number of processes."""
     micro_batch: Count | None = None
@@ -328,14 +332,14 @@ class Train(Section):
     """Muon's peak learning rate, which `lr` does not change. It follows the same schedule."""
     muon_decay: Amount = 0.05
     """Muon's weight decay, which is decoupled."""
-    schedule: Literal["cosine", "cosine_epoch", "step", "constant"] = "cosine"
-    """Cosine by step or by epoch; or ×0.1 at 60% and 80% of training."""
+    schedule: Literal["cosine", "cosine_epoch", "linear", "step", "constant"] = "cosine"
+    """Cosine by step or by epoch; a straight line; or ×0.1 at 60% and 80% of training."""
     warmup_epochs: Amount = 0.0
     """Length of the linear warm-up."""
     warmup_from: Share = 0.0
     """Where the warm-up starts, as a share of `lr`."""
     cosine_to: Share = 0.0
-    """Where the cosine ends, as a share of `lr`."""
+    """Where the cosine or the line ends, as a share of `lr`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -348,6 +352,8 @@ class Train(Section):
     """Steps between metric rows."""
     checkpoint_every: Count = 500
     """Steps between checkpoints."""
+    deadline_minutes: Annotated[float, Field(ge=0.05, le=10**5)] = 10
+    """With several processes: end the job if a step makes no progress for this long."""
     keep: list[Literal["best", "evaluations"]] = []
     """Further checkpoints: `best.pt`, by the first metric on validation data, and `step-N.pt` at each evaluation."""
     extend: str | None = None
@@ -367,6 +373,12 @@ class Eval(Section):
     """A neighbour's vote is exp(cosine / this)."""
     gallery: Count | None = None
     """Fit kNN, probes and prototypes on this many training samples, a fixed draw."""
+    finetune_epochs: Count = 10
+    """`finetune`: passes over the labelled samples, and at least 300 steps."""
+    finetune_lr: Positive = 3e-3
+    """`finetune`: AdamW's peak learning rate for the trained backbone."""
+    scratch_lr: Positive = 1e-2
+    """`finetune`: the same for its control, which starts from random weights."""
     probe: Literal["auto", "imagenet"] = "auto"
     """The linear probe: one that needs no tuning, or MoCo's for the run's method (run by `moco eval` only)."""
 
@@ -408,6 +420,14 @@ class Config(Section):
     train: Train = Train()
     eval: Eval = Eval()
     wandb: Wandb = Wandb()
+    undecided: tuple[str, ...] = Field(default=(), exclude=True)
+    """The settings that were given as `auto`. Their fields hold plain values until the data is known."""
+
+    @property
+    def open_settings(self) -> tuple[str, ...]:
+        """What a run decides at its start."""
+        timed = self.train.minutes and not self.train.steps
+        return (*self.undecided, "train.steps") if timed else self.undecided
 
     @property
     def group_size(self) -> int:

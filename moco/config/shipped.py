@@ -89,5 +89,6 @@ for _name in ("knn", "linear", "prototype"):
     _ship("metric", _name, f"evaluation.metrics:{_name}", score=_name)
 for _name, _score in (("retrieval", "map_at_r"), ("clustering", "nmi"), ("geometry", None), ("few_labels", None)):
     _ship("metric", _name, f"evaluation.metrics:{_name}", score=_score)
+_ship("metric", "finetune", "evaluation.metrics:finetune", score="finetune", input="image", slow=True)
 for _name, _task in (("spearman", "similarity"), ("recall_at_10", "retrieval"), ("zero_shot", "prompts")):
     _ship("metric", _name, f"evaluation.metrics:{_name}", tasks=[_task], score=_name)

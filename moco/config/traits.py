@@ -41,7 +41,7 @@ class Traits(BaseModel):
     # Methods and sources
     descriptions: bool = False  # needs, or has, texts that describe the classes
 
-    # Data sets, sources and backbones
+    # Data sets, sources, backbones and metrics
     input: Literal["image", "text", "series", "id"] | None = None  # a source's first; None: not known beforehand
 
     # Data sets and sources
@@ -55,6 +55,7 @@ class Traits(BaseModel):
 
     # Metrics
     lower_is_better: bool = False
+    slow: bool = False  # `moco eval` leaves it out unless `eval.metrics` names it
     score: str | None = None  # which of a shipped metric's scores ranks encoders, if any
 
     # Policies

@@ -62,11 +62,17 @@ class Planner:
     def shuffle(self, step: int, view: int) -> np.ndarray:
         return permutation(self.size, self.seed, Stream.SHUFFLE, step, view)
 
+    @property
+    def sides(self) -> list[int | None]:
+        """Of the queries, in equal parts of the run. None: the images' own."""
+        spec = self.source.inputs[0]
+        if self.grow_from == 1 or not isinstance(spec, ImageSpec):
+            return [None]
+        return [*(round(spec.size * (self.grow_from + (1 - self.grow_from) * third / 2)) for third in (0, 1)), None]
+
     def side(self, step: int) -> int | None:
-        third, spec = 3 * step // self.order.steps, self.source.inputs[0]
-        if self.grow_from == 1 or third not in (0, 1) or not isinstance(spec, ImageSpec):
-            return None
-        return round(spec.size * (self.grow_from + (1 - self.grow_from) * third / 2))
+        sides = self.sides
+        return sides[len(sides) * step // self.order.steps] if 0 <= step < self.order.steps else None
 
     def _plan(self, step: int, views: Sequence[int], key_views: Sequence[int]) -> Plan:
         ids, labels, content = self.order.ids(step), self.source.labels, self._content

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,11 @@ from moco.system.seeding import seeded
 
 log = logging.getLogger("moco")
 Scoring = Callable[[Poll], Scores]  # what is left for rank 0 once everything is encoded
+
+
+class Evaluation(NamedTuple):
+    scores: Scores
+    state: dict[str, Any]
 
 
 def _for_unseen_classes(metrics: list[Part]) -> list[Part]:
@@ -45,6 +50,7 @@ class Evaluator:
         self.config, self.settings = config, config.eval
         self.source, self.device, self.picture = source, device, picture
         self.state: dict[str, Any] = {}  # details of the last evaluation that are not numbers; JSON
+        self.untrained: Evaluation | None = None  # that of step 0, where it has been taken already
         benchmark = source.benchmark
         self.metrics = config.metric_parts
         if isinstance(benchmark, Classification) and benchmark.unseen:
@@ -63,6 +69,9 @@ class Evaluator:
     def __call__(self, encoder: Encoder, step: int, poll: Poll = never) -> Scores:
         if self.source.benchmark is None:
             return {}
+        if step == 0 and self.untrained:
+            self.state = self.untrained.state
+            return self.untrained.scores
         return on_rank_zero(self._scoring(encoder, step, poll), poll, self.device) or {}
 
     def _scoring(self, encoder: Encoder, step: int, poll: Poll) -> Scoring:

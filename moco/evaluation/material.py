@@ -14,6 +14,7 @@ from moco.data.source import Classification, Items, Retrieval, Source
 from moco.errors import MocoError
 from moco.evaluation import classifiers
 from moco.evaluation.features import encode_items
+from moco.evaluation.finetune import FineTuning
 from moco.evaluation.polling import Poll
 from moco.evaluation.published_probe import published_probe
 from moco.models.encoder import Encoder
@@ -33,7 +34,7 @@ class Material:
         poll: Poll,
         details: dict[str, Any],
     ) -> None:
-        self._config, self._source, self._encoder, self._details, self._judged = config, source, encoder, details, False
+        self._config, self._source, self._encoder, self.details, self._judged = config, source, encoder, details, False
         self._encode = partial(encode_items, encoder, layer=config.eval.layer, poll=poll)
         self.task: Any = source.benchmark
         self.settings, self.device, self.poll = config.eval, device, poll
@@ -86,9 +87,16 @@ class Material:
             published_probe, self._encoder, self._source, self.features, self.settings.layer, self.device, protocol
         )
 
+    @property
+    def fine_tuning(self) -> FineTuning:
+        spec = self._source.inputs[0]
+        if spec.kind != "image":
+            raise MocoError(f"eval.metrics: finetune is for images, and this is {spec.kind} data.")
+        return FineTuning(self._config, self._encoder, spec, self._second, self._first, self.device)
+
     def judge(self, name: str, predicted: np.ndarray) -> dict[str, float]:
         answers = np.asarray(self.labels)
         if not self._judged:
-            self._details["confused"] = classifiers.confused_pairs(predicted, answers, self.task.classes)
+            self.details["confused"] = classifiers.confused_pairs(predicted, answers, self.task.classes)
         self._judged = True
         return classifiers.accuracies(name, predicted, answers)

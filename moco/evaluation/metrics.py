@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from moco.data.source import Retrieval, Similarity
 from moco.evaluation import classifiers, ranking
 from moco.evaluation import geometry as shape
 from moco.evaluation.features import taken
+from moco.evaluation.finetune import SHARES, FineTuning
 from moco.evaluation.polling import Poll
 from moco.losses.logits import unit
 
@@ -55,6 +57,19 @@ def few_labels(
         predicted = classifiers.linear_probe(taken(train_features, rows), train_labels[rows], features, device, poll)
         scores |= judge(f"linear_{percent}_percent", predicted)
     return scores
+
+
+def finetune(fine_tuning: FineTuning, judge: Judge, settings: Eval, details: dict[str, Any], poll: Poll) -> Scores:
+    def scores(backbone: torch.nn.Module, rate: float, suffix: str = "") -> Scores:
+        found: Scores = {}
+        for name, percent in reversed(SHARES.items()):
+            found |= judge(name + suffix, fine_tuning.predictions(backbone, percent, rate, poll))
+        return found
+
+    trained = scores(fine_tuning.encoder.tower(0).backbone, settings.finetune_lr)
+    if "from_scratch" not in details:  # it is the same at each of a run's evaluations
+        details["from_scratch"] = scores(fine_tuning.untrained(), settings.scratch_lr, "_scratch")
+    return dict(sorted((trained | details["from_scratch"]).items()))
 
 
 def prototype(

@@ -27,6 +27,12 @@ class MeasuringSchedule:
     steps: int
     refresh_every: int = 1
 
+    @property
+    def count(self) -> int:
+        """About how many measurements the run has."""
+        early = sum(step < min(self.every, self.steps) for step in _EARLY_STEPS)
+        return early + -(-self.steps // self.every) if self.every else 0
+
     def due(self, step: int) -> bool:
         if not self.every:
             return False

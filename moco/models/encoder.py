@@ -88,16 +88,24 @@ class Encoder(nn.Module):
     def _autocast(self, inputs: Tensor) -> torch.autocast:
         return torch.autocast(inputs.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
+    @property
+    def _has_batchnorm(self) -> bool:
+        layers = (layer for view in (0, 1) for layer in self.tower(view).backbone.modules())
+        return any(isinstance(layer, GroupedBatchNorm) for layer in layers)
+
+    @property
+    def needs_whole_groups(self) -> bool:
+        """Whether the samples of a group must go through the backbone together."""
+        return self._has_batchnorm or self.has_dropout
+
     def set_micro_batch(self, rows: int | None, share: int) -> None:
         """Backbones take at most `rows` at once from now on. `share` is this rank's part of a batch."""
-        layers = [layer for view in (0, 1) for layer in self.tower(view).backbone.modules()]
-        normalises = any(isinstance(layer, GroupedBatchNorm) for layer in layers)
-        if rows is None or not rows % self.group_size or not (normalises or self.has_dropout):
+        if rows is None or not rows % self.group_size or not self.needs_whole_groups:
             self.micro_batch = rows
         elif rows < share:
             raise MocoError(
                 f"train.micro_batch={rows} would cut the groups of {self.group_size} samples that share "
-                f"{'BatchNorm statistics' if normalises else 'a dropout seed'}. "
+                f"{'BatchNorm statistics' if self._has_batchnorm else 'a dropout seed'}. "
                 "Make it a multiple of model.bn_group, which you can lower."
             )
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from moco.config.schema import Config
 from moco.errors import MocoError
+from moco.runs import shortcut
 from moco.runs.folder import Row, RunFolder
 from moco.runs.scores import configured_scores, known_scores, ranking_scores
 
@@ -33,6 +34,7 @@ class Evaluations:
     name: str
     by_step: dict[int, float]
     first_step: int  # above 0 in a run that extends another, whose rows it has taken over
+    shortcut: str | None = None  # a warning
 
     @staticmethod
     def of(config: Config, rows: list[Row], first_step: int = 0) -> "Evaluations":
@@ -40,7 +42,9 @@ class Evaluations:
         if not names or config.continual.tasks:  # there, each evaluation is of other classes
             return Evaluations(config, "", {}, first_step)
         name = names[0]
-        return Evaluations(config, name, {row["step"]: row[name] for row in rows if name in row}, first_step)
+        by_step = {row["step"]: row[name] for row in rows if name in row}
+        warning = shortcut.taken(config, rows, name, by_step, known_scores()[name].sign)
+        return Evaluations(config, name, by_step, first_step, warning)
 
     def _best_of(self, steps: list[int]) -> int:
         """Of equals, the first."""
@@ -79,6 +83,8 @@ class Evaluations:
         return f"{DECLINE}: {self.name} was {before:.2f} at step {start}, and is {now:.2f} now. {self._advice()}"
 
     def _advice(self) -> str:
+        if self.shortcut:
+            return "The likely cause is the shortcut."
         model, images = self.config.model, self.config.data_part.traits.input == "image"
         if images and (model.pretrained or model.weights) and not (model.freeze_statistics or self.first_step):
             return "The adapt recipe is made for starting weights."

@@ -11,8 +11,10 @@ from torch import nn
 
 from moco.config.parse import amend
 from moco.config.schema import Config, Train
+from moco.data.draws import subset
 from moco.data.order import Order
 from moco.data.plan import Planner
+from moco.data.source import Source
 from moco.data.spec import ImageSpec, InputSpec
 from moco.data.tasks import plan_tasks
 from moco.distributed.collectives import world_size
@@ -27,6 +29,7 @@ from moco.models.backbones import feature_width
 from moco.models.batchnorm import GroupedBatchNorm
 from moco.models.encoder import Encoder, Tower, mlp, run_tower
 from moco.models.fused import already_fused
+from moco.models.whitening import first_convolution, whiten
 from moco.runs.opening import training_source
 from moco.runs.parts import Parts, view_shapes
 from moco.runs.start import start_backbone
@@ -40,6 +43,7 @@ from moco.training.schedule import rates
 from moco.training.step import Learner
 
 log = logging.getLogger("moco")
+_WHITENED_ON = 128  # images
 _REPAYS_COMPILING = 5e10  # input values still to come on one rank: 326 epochs of CIFAR, or 330,000 views of 224 pixels
 
 
@@ -54,6 +58,8 @@ def _tower(config: Config, inputs: Sequence[InputSpec], side: int, initialise: b
         if not hasattr(backbone, "patch_embed"):
             raise MocoError(f"model.freeze_patches needs a ViT, which {model.backbone} is not.")
         backbone.get_submodule("patch_embed").requires_grad_(False)
+    if model.whiten and side == 0:
+        first_convolution(backbone).weight.requires_grad_(False)
     width = feature_width(backbone, spec)
     if config.augment.grow_from < 1 and isinstance(spec, ImageSpec):
         try:
@@ -191,9 +197,11 @@ def build_learner(
     return learner
 
 
-def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[str, Any] | None = None) -> Trainer:
-    """`config` must have its precision resolved."""
-    source, train = training_source(config, device, saved), config.train
+def build_trainer(
+    config: Config, device: torch.device, job: Job, saved: dict[str, Any] | None = None, source: Source | None = None
+) -> Trainer:
+    """`config` must have its precision resolved, and no open setting. `source` is its data, if that is open already."""
+    source, train = source or training_source(config, device, saved), config.train
     if not saved and len(source.inputs) > 1 and config.method_part.traits.stores and not config.method.symmetric:
         raise MocoError(
             f"{config.data.name} data has two towers, and {config.method.name} would never train the second, "
@@ -213,6 +221,9 @@ def build_trainer(config: Config, device: torch.device, job: Job, saved: dict[st
     order = Order(pools, train.batch_size, config.seed, train.epochs, train.steps)
     evaluator = ContinualEvaluator(config, source, device, tasks, order) if tasks else Evaluator(config, source, device)
     encoder = build_encoder(config, source.inputs, device, initialise=not saved)
+    if config.model.whiten and not saved:
+        images = source.samples().read(subset(source.size, _WHITENED_ON))
+        whiten(first_convolution(encoder.tower(0).backbone), images)
     encoder.set_micro_batch(train.micro_batch, train.batch_size // world_size())
     learner = build_learner(config, Planner(source, order, device, config.augment.grow_from), encoder, job, saved)
     trainer = Trainer(learner, evaluator, job, train.log_every, train.checkpoint_every)

@@ -15,9 +15,9 @@ from moco.system.files import atomic
 
 # What nothing in a checkpoint depends on.
 _FREE = (
-    "train.extend", "train.epochs", "train.steps", "train.keep", "train.lr", "train.muon_lr", "train.backbone_lr",
-    "train.head_steps", "train.clip", "train.schedule", "train.warmup_epochs", "train.warmup_from", "train.cosine_to",
-    "eval.during",
+    "train.extend", "train.epochs", "train.steps", "train.minutes", "train.keep", "train.lr", "train.muon_lr",
+    "train.backbone_lr", "train.head_steps", "train.clip", "train.schedule", "train.warmup_epochs", "train.warmup_from",
+    "train.cosine_to", "eval.during",
 )  # fmt: skip
 
 
@@ -37,6 +37,11 @@ class Origin:
         if not metrics.is_file() or metrics.stat().st_size < length:
             raise MocoError(f"{metrics} has lost rows that {self.file.name} counts on. Restore it to go on.")
         return state | {"tracking": {"metrics_bytes": length, "first_step": state["step"]}}
+
+    def settled(self, config: Config) -> Config:
+        """`config` with this run's precision, and its values for all that is `auto`."""
+        then = settings_of(self.folder.config())
+        return amend(config, {key: then[key] for key in ("train.precision", *config.undecided)})
 
     def hand_over(self, folder: RunFolder) -> None:
         """Its rows, and its record of the data."""
@@ -67,7 +72,7 @@ def find_origin(config: Config) -> Origin | None:
     if not folder.finished and path in (folder.path, folder.checkpoint):
         raise MocoError(f"train.extend: {folder.path} is unfinished. First run: moco train {folder.config_file}")
     then = settings_of(before)
-    if changed := differences(before, amend(config, {key: then[key] for key in _FREE})):
+    if changed := differences(before, amend(config, {key: then[key] for key in (*_FREE, *config.undecided)})):
         raise MocoError(
             f"train.extend: {folder.path} has other settings: {', '.join(changed)}. Leave out the recipe to take its "
             "own; only the length and the rates can change. To keep its backbone alone, use model.weights."

@@ -11,7 +11,7 @@ import yaml
 
 from moco.config import recipes
 from moco.config.identity import differences
-from moco.config.parse import read_yaml, validate
+from moco.config.parse import amend, read_yaml, settings_of, validate
 from moco.config.registry import Part
 from moco.config.schema import Config
 from moco.errors import MocoError
@@ -67,15 +67,21 @@ class RunFolder:
         for path in filter(os.path.lexists, paths):
             raise MocoError(f"{path} exists, but is from no run in this folder. Choose another `out`, or move it.")
 
-    def saved_config(self, wanted: Config) -> Config | None:
-        """The settings of the run that is here already, if any. Another experiment's are refused."""
+    def chosen(self) -> list[str]:
+        """The settings that the run decided at its start."""
+        return list(read_yaml(self.config_file).get("chosen", [])) if self.config_file.exists() else []
+
+    def continuing(self, wanted: Config) -> Config:
+        """`wanted` with what the run here has decided already, if there is one. Another experiment is refused."""
         self._require_no_foreign_files(wanted)
         if not self.config_file.exists():
-            return None
+            return wanted
         saved = self.config()
+        settings, chosen = settings_of(saved), self.chosen()
+        wanted = amend(wanted, {key: settings[key] for key in wanted.open_settings if key in chosen})
         if changed := differences(saved, wanted):
             raise MocoError(f"{self.path} holds a run with other settings: {', '.join(changed)}. Choose another `out`.")
-        return saved
+        return amend(wanted, {"train.precision": saved.train.precision})
 
     def changed_parts(self, config: Config, last: bool = False) -> list[Part]:
         """Foreign parts whose source is not what the run here was trained with all along, or at `last`."""

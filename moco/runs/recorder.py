@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from moco.config.schema import Config
+from moco.runs.best_checkpoint import Evaluations
 from moco.runs.export import export
 from moco.runs.folder import Row, RunFolder
 from moco.runs.progress import Display, describe_scores
@@ -24,6 +25,7 @@ class Recorder:
             for row in folder.rows():
                 self.wandb.log(row)
         self.display = Display(first_step, steps)
+        self._shortcut: str | None = None  # said once
 
     def record(self, row: Row, scores: Row) -> None:
         self.folder.append(row | scores)
@@ -31,6 +33,10 @@ class Recorder:
         self.display.show(row)
         if scores:
             log.info("step %d%s  %s", row["step"], "" if row["step"] else " (untrained)", describe_scores(scores))
+        if scores and not self._shortcut:
+            self._shortcut = Evaluations.of(self.config, self.folder.rows()).shortcut
+            if self._shortcut:
+                log.warning("%s", self._shortcut)
 
     def show_views(self, learner: Learner) -> None:
         if "views" in self.config.wandb.upload:

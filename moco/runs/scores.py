@@ -45,6 +45,7 @@ def _clustering(title: str, meaning: str) -> Score:
 
 
 _KNN, _PROBE = "a vote of their nearest training samples", "a linear classifier on the frozen features"
+_TUNED = "the whole backbone, fine-tuned"
 _BALANCED = ", with every class weighted equally"
 # The loss is absent on purpose: its chance level grows with the number of negatives.
 _SHIPPED = {
@@ -53,6 +54,9 @@ _SHIPPED = {
     "prototype": _accuracy("Prototype accuracy", "the nearest class mean", "prototype"),
     "linear_10_percent": _accuracy("Linear probe, 10% of labels", f"{_PROBE}, from 10% of the labels", "few_labels"),
     "linear_1_percent": _accuracy("Linear probe, 1% of labels", f"{_PROBE}, from 1% of the labels", "few_labels"),
+    "finetune": _accuracy("Fine-tuned accuracy", _TUNED, "finetune"),
+    "finetune_10_percent": _accuracy("Fine-tuned, 10% of labels", f"{_TUNED} on 10% of the labels", "finetune"),
+    "finetune_1_percent": _accuracy("Fine-tuned, 1% of labels", f"{_TUNED} on 1% of the labels", "finetune"),
     "knn_balanced": _accuracy("Balanced kNN accuracy", _KNN + _BALANCED, "knn"),
     "linear_balanced": _accuracy("Balanced linear probe accuracy", _PROBE + _BALANCED, "linear"),
     "spearman": Score(

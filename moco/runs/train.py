@@ -1,6 +1,8 @@
 """`moco train`: claim a run folder, start or resume, and sum up."""
 
+import gc
 import logging
+import time
 from contextlib import ExitStack
 from functools import partial
 
@@ -12,12 +14,14 @@ from moco.config.schema import Config
 from moco.distributed.collectives import world_size
 from moco.distributed.job import Job, join, local_rank
 from moco.errors import MocoError
-from moco.runs import checkpoint, record
+from moco.evaluation.colour import colour_accuracy
+from moco.runs import checkpoint, record, shortcut
 from moco.runs.best_checkpoint import Evaluations, require_keepable
+from moco.runs.budget import decide
 from moco.runs.build import build_trainer, with_precision
 from moco.runs.extend import Origin, find_origin
 from moco.runs.folder import Row, RunFolder
-from moco.runs.opening import build_source
+from moco.runs.opening import build_source, training_source
 from moco.runs.recorder import Recorder
 from moco.runs.summary import provenance, summarise
 from moco.runs.wandb_logger import answer_agent
@@ -25,25 +29,40 @@ from moco.system.device import choose_device, device_name, peak_memory_mb, tune_
 from moco.system.files import exclusive
 from moco.system.formats import write_json
 from moco.training.loop import Trainer
+from moco.training.memory import GraphsTookTheMemory, explaining_memory
 from moco.training.step import divergence
 
 log = logging.getLogger("moco")
 
 
-def train(config: Config) -> Row:
-    """Train as `config` says, or continue, and return the summary (on rank 0)."""
+def train(config: Config, began: float | None = None) -> Row:
+    """Train as `config` says, or continue, and return the summary (on rank 0).
+
+    `train.minutes` count from `began`, by `time.monotonic`, or else from now.
+    """
+    began = time.monotonic() if began is None else began
+    try:
+        return _launch(config, began)
+    except GraphsTookTheMemory:
+        pass  # left before the next launch, since its traceback holds the tensors
+    gc.collect()
+    log.warning("Out of memory beside the CUDA graphs. The run resumes from its last checkpoint with eager steps.")
+    return _launch(amend(config, {"train.graph": False}), began)
+
+
+def _launch(config: Config, began: float) -> Row:
     device, folder = choose_device(config.train.device, local_rank()), RunFolder(config.out or "")
-    with join(device) as job, ExitStack() as held:
+    with join(device, 60 * config.train.deadline_minutes) as job, ExitStack() as held:
         origin = job.on_leader(lambda: find_origin(config))
         past = origin.folder if origin else folder  # where the steps so far were taken
 
-        def claim() -> tuple[Config, bool, bool]:
+        def claim() -> tuple[Config, list[str], bool, bool]:
             held.enter_context(exclusive(folder.path))
-            earlier = folder.saved_config(config) or (origin and origin.folder.config())
-            settled = amend(config, {"train.precision": earlier.train.precision}) if earlier else config
-            return with_precision(settled, device), folder.finished, folder.checkpoint.exists()
+            settled = folder.continuing(origin.settled(config) if origin else config)
+            chosen = list(dict.fromkeys([*folder.chosen(), *config.open_settings]))
+            return with_precision(settled, device), chosen, folder.finished, folder.checkpoint.exists()
 
-        resolved, finished, started = job.on_leader(claim)
+        resolved, chosen, finished, started = job.on_leader(claim)
         has_past = finished or started or origin
         changed = past.changed_parts(resolved, last=finished) if job.leads and has_past else []
         names = ", ".join(map(str, changed))
@@ -63,15 +82,18 @@ def train(config: Config) -> Row:
         saved = None
         if origin or started:
             saved = origin.state() if origin else checkpoint.load(folder.checkpoint)
-        trainer = build_trainer(resolved.model_copy(update={"out": str(past.path)}), device, job, saved)
+        source = training_source(resolved.model_copy(update={"out": str(past.path)}), device, saved)
+        resolved, decision = decide(resolved, source, device, job, began, saved["step"] if saved else 0)
+        trainer = build_trainer(resolved, device, job, saved, source)
+        trainer.evaluator.untrained = decision.untrained
         held.callback(trainer.learner.capture.release)
         tracking = saved["tracking"] if saved else {}
         del saved  # a second copy of the weights
         _check_against_data(resolved, trainer, origin)
         _announce(resolved, trainer, folder, origin)
-        with record.noting_unreadable(folder.path, trainer.learner.planner.source):
+        with record.noting_unreadable(folder.path, source), explaining_memory(trainer.learner):
             if job.leads:
-                summary = _train_and_record(resolved, trainer, folder, tracking, origin, changed)
+                summary = _train_and_record(resolved, trainer, folder, tracking, origin, changed, chosen)
             else:
                 summary = _train_only(resolved, trainer, origin)
         job.largest(0)  # nobody leaves before rank 0 has written everything
@@ -121,12 +143,21 @@ def _wait_for_checkpoint(job: Job) -> None:
 
 
 def _train_and_record(
-    config: Config, trainer: Trainer, folder: RunFolder, tracking: Row, origin: Origin | None, changed: list[Part]
+    config: Config,
+    trainer: Trainer,
+    folder: RunFolder,
+    tracking: Row,
+    origin: Origin | None,
+    changed: list[Part],
+    chosen: list[str],
 ) -> Row:
-    """On rank 0. `changed` are the plugins whose source is not what the steps so far were taken with."""
+    """On rank 0. `changed` are the plugins whose source is not what the steps so far were taken with.
+
+    `chosen` are the settings that the run has decided for itself.
+    """
     source, device = trainer.learner.planner.source, trainer.learner.device
     settings = as_saved(config, {part.label: f"several, last {part.digest}" for part in changed if trainer.step})
-    folder.write_config(settings)
+    folder.write_config(settings | ({"chosen": chosen} if chosen else {}))
     if origin:
         origin.hand_over(folder)
     record.write_record(folder.path, source, config.model.weights)
@@ -146,6 +177,9 @@ def _train_and_record(
     summary = None
     try:
         recorder.show_views(trainer.learner)
+        by_colour = colour_accuracy(source, shortcut.IMAGES) if shortcut.at_risk(config) else None
+        if too_easy := shortcut.too_easy(config, by_colour, source.size, source.inputs[0].shape):
+            log.warning("%s", too_easy)
         trainer.run(recorder.record, save, partial(save, keep=True) if config.train.keep else None, bool(origin))
         rows = folder.rows()
         evaluations = Evaluations.of(config, rows, first_step)
@@ -153,6 +187,8 @@ def _train_and_record(
         decline = evaluations.decline()
         if decline:
             summary["ended_below_start"] = True
+        if by_colour is not None:
+            summary["colour_accuracy"] = by_colour
         if passes := trainer.learner.passes:
             summary["encodings_per_sample"] = passes + summary.get("refresh_samples", 0) / trainer.pace.samples
         summary |= {

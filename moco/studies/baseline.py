@@ -70,7 +70,7 @@ def score_published(name: str, overrides: Settings) -> Path:
     config = amend(config, {"out": str(folder.path)})
     encoder = build_encoder(config, source.inputs, device)  # before the folder, which a wrong name must not leave
     with exclusive(folder.path):
-        folder.saved_config(config)
+        folder.continuing(config)
         if folder.checkpoint.exists() and "optimizer" in checkpoint.load(folder.checkpoint):
             raise MocoError(f"{folder.path} holds a training run. Choose another `out`.")
         if not folder.finished:

@@ -1,8 +1,7 @@
 """`moco eval`."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -29,25 +28,15 @@ from moco.studies.same_data import names_other_data
 from moco.system.device import tune_process
 from moco.system.files import WriteError, write_text
 from moco.system.formats import write_json
+from moco.system.printing import quietly
 
 log = logging.getLogger("moco")
 
 
 def _every_metric(config: Config, source: Source) -> list[str]:
     prompts = isinstance(source.benchmark, Retrieval) and source.benchmark.class_names
-    return [
-        part.name for part in metrics_for(config) if part.target and ("prompts" not in part.traits.tasks or prompts)
-    ]
-
-
-@contextmanager
-def quietly(level: int = logging.ERROR) -> Iterator[None]:
-    before = log.level
-    log.setLevel(max(level, before))
-    try:
-        yield
-    finally:
-        log.setLevel(before)
+    quick = (part for part in metrics_for(config) if part.target and not part.traits.slow)
+    return [part.name for part in quick if "prompts" not in part.traits.tasks or prompts]
 
 
 def _manifest_from_data(trained: Trained, own: Config, source: Source) -> Manifest | None:

@@ -2,9 +2,7 @@
 
 import logging
 import math
-import time
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +15,22 @@ from moco.data.notices import counted, some
 from moco.data.source import PADDING, Source
 from moco.data.spec import IdSpec, ImageSpec, InputSpec, SeriesSpec, TextSpec
 from moco.distributed.job import Job
-from moco.runs.build import build_trainer, with_precision
+from moco.errors import MocoError
+from moco.evaluation.colour import colour_accuracy
+from moco.runs import shortcut
+from moco.runs.budget import decide_alone
+from moco.runs.build import build_trainer
 from moco.runs.sheets.sheet import drawn
 from moco.runs.sheets.views import first_views, views_sheet
-from moco.system.device import choose_device, device_name, tune_process
+from moco.system.device import choose_device, device_name
 from moco.system.files import atomic
+from moco.system.printing import duration
 from moco.training.step import Learner
+from moco.training.timing import time_steps
 
 log = logging.getLogger("moco")
 _PROBED = 64  # samples whose sizes and values are looked at
-_STEADY = {"staleness.every": 0, "augment.grow_from": 1, "train.head_steps": 0}  # or the first steps are untypical
-_CAPTURED_BY = 16  # steps
-_TIMED_SECONDS = 3  # after the first step
+_TIMED_SECONDS = 3
 
 
 def _splits(source: Source) -> str:
@@ -97,53 +99,33 @@ def _facts(learner: Learner) -> Iterator[tuple[str, str]]:
             yield from _input(source, spec, batch, view)
 
 
-def seconds_a_step(learner: Learner) -> tuple[float, int]:
-    """Of the last of ever longer rounds, and its number of steps. The earlier ones warm up, compile and capture."""
-    steps = learner.planner.order.steps
-    plans, taken, spent = learner.plans(range(steps)), 0, 0.0
-    while True:
-        count, began = min(max(1, taken), steps - taken), time.perf_counter()
-        for plan in islice(plans, count):
-            plan.logged = False
-            learner.step(plan)
-        learner.check()  # which waits for a GPU
-        seconds = time.perf_counter() - began
-        if taken:  # the first step is far slower than the rest
-            spent += seconds
-        taken += count
-        warming = learner.capture.graphs is not None and taken < _CAPTURED_BY
-        if taken == steps or (spent > _TIMED_SECONDS and not warming):
-            return seconds / count, count
-
-
-def duration(seconds: float) -> str:
-    size, unit = next(pair for pair in ((3600, "h"), (60, "min"), (1, "s")) if seconds >= 2 * pair[0] or pair[0] == 1)
-    return f"{float(f'{seconds / size:.2g}'):g} {unit}"
-
-
 def _say(title: str, fact: str) -> None:
     log.info("%-10s %s", title, fact)
 
 
 def preview(config: Config, out: Path, timed: bool = True) -> None:
+    if not timed and "train.steps" in config.open_settings:
+        raise MocoError("train.minutes is turned into steps by timing some. Leave out --no-timing.")
+    config, _, source = decide_alone(config if timed else amend(config, {"data.cache": "none"}))
     device = choose_device(config.train.device)
-    config = amend(with_precision(config, device), _STEADY | ({} if timed else {"data.cache": "none"}))
-    tune_process(device, config.train.precision)
-    learner = build_trainer(config, device, Job()).learner
-    order = learner.planner.order
+    trainer = build_trainer(config, device, Job(), source=source)
+    order = trainer.order
     epoch = order.stages[0].steps_per_epoch
-    for title, fact in list(_facts(learner)):
+    for title, fact in list(_facts(trainer.learner)):
         _say(title, fact)
+    by_colour = colour_accuracy(source, shortcut.IMAGES)
+    if by_colour is not None:
+        among = min(source.size, shortcut.IMAGES)
+        _say("Colour", f"alone finds the positive among {among:,} images for {by_colour:.0f}% of queries")
+    if too_easy := shortcut.too_easy(config, by_colour, source.size, source.inputs[0].shape):
+        log.warning("%s", too_easy)
     _say("Steps", f"{epoch:,} an epoch and {order.steps:,} in all, of {order.batch_size:,} samples")
-    picture = drawn(views_sheet(config, learner))
+    picture = drawn(views_sheet(config, trainer.learner))
     with atomic(out) as file:
         picture.save(file, "PNG")
     log.info("Wrote %s", out)
     if timed:
         log.info("Timing a few steps on %s in %s.", device_name(device), config.train.precision)
-        try:
-            seconds, count = seconds_a_step(learner)
-        finally:
-            learner.capture.release()
-        times = f"about {duration(seconds * epoch)} an epoch and {duration(seconds * order.steps)} in all"
-        _say("Time", f"{times}, without evaluation (from {counted(count, 'step')})")
+        seconds = time_steps(trainer, _TIMED_SECONDS, config.staleness.every).of_run(order.steps)
+        times = f"about {duration(seconds * epoch / order.steps)} an epoch and {duration(seconds)} in all"
+        _say("Time", f"{times}, without evaluation")

@@ -36,6 +36,21 @@ def printing() -> Iterator[None]:
         log.setLevel(level)
 
 
+@contextmanager
+def quietly(level: int = logging.ERROR) -> Iterator[None]:
+    before = log.level
+    log.setLevel(max(level, before))
+    try:
+        yield
+    finally:
+        log.setLevel(before)
+
+
+def duration(seconds: float) -> str:
+    size, unit = next(pair for pair in ((3600, "h"), (60, "min"), (1, "s")) if seconds >= 2 * pair[0] or pair[0] == 1)
+    return f"{float(f'{seconds / size:.2g}'):g} {unit}"
+
+
 class Ticker:
     def __init__(self, work: str, total: int) -> None:
         self.work, self.total, self.done, self._last = work, total, 0, time.monotonic()

@@ -22,12 +22,13 @@ from torch import Tensor
 from moco.data.inputs import Inputs, describe, uploaded
 from moco.distributed.job import Job
 from moco.errors import MocoError, first_line
-from moco.system.device import alone
+from moco.system.device import alone, free_bytes, join_second_stream
 
 log = logging.getLogger("moco")
 _REHEARSED, _COMPARED = 2, 4  # turns
 _KINDS = 16  # kept at once
 _AHEAD = 16  # replays that may be waiting, each of which holds pinned memory
+_MARGIN = 1.15  # on a step's memory: two pools are cut up differently
 _TOLERANCE = 0.05  # of what the step changes: a GPU adds gradients in no fixed order
 
 
@@ -75,18 +76,31 @@ class CudaGraphs:
         waits = (w for w in caught if "called a synchronizing CUDA operation" in str(w.message))
         return result, next((f"it waits for the GPU at {wait.filename}:{wait.lineno}" for wait in waits), None)
 
+    def memory(self) -> tuple[float, float]:
+        """The bytes that eager work has needed since the last call, which are released, and those now free."""
+        torch.cuda.synchronize(self.device)
+        before = torch.cuda.memory_reserved(self.device)
+        torch.cuda.empty_cache()  # a graph's pool cannot take what eager steps have left cached
+        return before - torch.cuda.memory_reserved(self.device), free_bytes(self.device)
+
+    def release(self) -> None:
+        """Give back the pool, once its graphs are gone."""
+        gc.collect()
+        torch.cuda.empty_cache()
+
     def record(self, step: Callable[[], Any]) -> Callable[[], Any]:
         """A function that replays the step and returns its result, always in the same tensors."""
         graph = torch.cuda.CUDAGraph()
         with alone, _no_collection(), torch.cuda.stream(self.stream):
             torch.cuda.synchronize(self.device)
-            torch.cuda.empty_cache()  # a graph's pool cannot take what eager steps have left cached
             # Other threads keep running: those that read data, and NCCL's watchdog.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = step()
             except BaseException:
                 with suppress(RuntimeError):  # which would only say that there was an earlier error
+                    join_second_stream(self.device)
+                with suppress(RuntimeError):
                     graph.capture_end()
                 raise
             graph.capture_end()
@@ -128,7 +142,13 @@ class Capture:
     ) -> None:
         self.state, self.device, self.graphs, self.required, self.job = state, device, graphs, required, job
         self.replays = 0
+        self._step_bytes = self._pool_bytes = 0.0
         self._kinds: dict[Hashable, _Kind] = {}
+
+    @property
+    def has_recorded(self) -> bool:
+        """Whether graphs hold memory now."""
+        return any(kind.replay for kind in self._kinds.values())
 
     def load(self, tree: Any) -> _Kind:
         """Put a step's inputs on the device, over those of the last step of its kind."""
@@ -158,7 +178,9 @@ class Capture:
             self._give_up_if(problem)
             return result
         if kind.replay is None:
-            self._record(graphs, kind, step)
+            self._give_up_if(self._want_of_memory(graphs))
+            if self.graphs:
+                self._record(graphs, kind, step)
             return graphs.run(step)
         if kind.turns == _COMPARED:
             return self._compare(graphs, kind.replay, step)
@@ -169,6 +191,16 @@ class Capture:
         """Eagerly, on inputs that are not kept."""
         step = partial(function, uploaded(tree, self.device))
         return step() if self.graphs is None else self.graphs.run(step)
+
+    def _want_of_memory(self, graphs: CudaGraphs) -> str | None:
+        """Eager steps still run between replays, so a step must fit twice: in the graphs' pool, and beside it."""
+        released, free = graphs.memory()
+        self._step_bytes = max(self._step_bytes, released)
+        needed = _MARGIN * (2 * self._step_bytes - self._pool_bytes)
+        self._pool_bytes = self._step_bytes
+        if needed <= free:
+            return None
+        return f"a graph beside eager steps needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free"
 
     def _record(self, graphs: CudaGraphs, kind: _Kind, step: Callable[[], Any]) -> None:
         before, problem = on_host(self.state.state_dict()), None
@@ -198,14 +230,22 @@ class Capture:
         """Before the process group ends: NCCL waits for every graph that holds one of its collectives to be gone."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+        self._forget_graphs()
+
+    def _forget_graphs(self) -> None:
+        for kind in self._kinds.values():  # a caller may still hold one
+            kind.replay = None
         self._kinds = {}
+        if self.graphs is not None:
+            self.graphs.release()
 
     def give_up(self, reason: str) -> None:
         if self.required:
             raise MocoError(f"train.graph=true, but the step cannot be captured: {reason}. Set train.graph=auto.")
         if self.graphs is not None:
             log.warning("The step runs eagerly, not as a CUDA graph: %s.", reason)
-        self.graphs, self._kinds = None, {}
+        self._forget_graphs()
+        self.graphs = None
 
 
 def on_host(state: Any) -> Any:

@@ -99,13 +99,20 @@ class Trainer:
             flush()
             plans = self.learner.plans(range(self.step, self.order.steps))
             while self.step < self.order.steps:
+                self.job.doing(f"taking step {self.step + 1}", in_step=True)
                 poll()
                 self._advance(plans, save)
                 flush()
                 if self.step % self.checkpoint_every == 0 and self.step < self.order.steps:
-                    self.learner.check()
+                    self._prepare_checkpoint()
                     save()
+            self._prepare_checkpoint()
             save()
+
+    def _prepare_checkpoint(self) -> None:
+        self.learner.check()
+        self.learner.keep_ranks_equal()
+        self.job.doing(f"saving step {self.step}")
 
     def _advance(self, plans: Iterator[Plan], save: Callable[[], None]) -> None:
         began = time.perf_counter()
@@ -137,6 +144,7 @@ class Trainer:
             return False
         evaluated = self.step in self._evaluated
         if evaluated:
+            self.job.doing(f"evaluating step {self.step}")
             self.scores = self.evaluator(self.learner.method.encoder, self.step, poll)
         record(self._pending, self.scores if evaluated else {})
         self._pending = None

@@ -1,5 +1,6 @@
 """One training step: plan it on the host, make the batch, take the loss, update the weights and then the store."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from moco.data.draws import Stream, hashed
 from moco.data.plan import Plan, Planner
-from moco.distributed.collectives import average_in_place, broadcast, gather, total, world_size
+from moco.distributed.collectives import average_in_place, broadcast, gather, same_on_all_ranks, total, world_size
 from moco.distributed.job import Job
 from moco.errors import MocoError
 from moco.losses.logits import spread
@@ -24,6 +25,8 @@ from moco.system.seeding import seeded
 from moco.training import checks
 from moco.training.capture import Capture, graphs_for
 from moco.training.optimizer import Optimizer
+
+log = logging.getLogger("moco")
 
 
 @dataclass
@@ -55,6 +58,7 @@ class Learner:
         self.make: MakeView = planner.source.make  # it may be replaced by a compiled one
         self.passes: float | None = None  # through an encoder for each sample, as counted in a step
         self._taken = 0  # steps of this launch
+        self._ranks_differed = False
         self.encoders = [module for module in method.modules() if isinstance(module, Encoder)]
         self._statistics = running_statistics(method)
         self._diverged_at = torch.zeros((), dtype=torch.int64, device=self.device)  # 0: not yet
@@ -149,6 +153,19 @@ class Learner:
         step = int(self._diverged_at)
         if step:
             raise divergence(step, "the loss is")
+
+    def keep_ranks_equal(self) -> None:
+        """Each rank computes its own update from the mean gradient, and unlike cards may round it differently."""
+        weights = list(self.method.parameters())
+        if same_on_all_ranks(weights):
+            return
+        broadcast(weights)
+        if not self._ranks_differed:
+            log.warning(
+                "The ranks' weights have drifted apart, as they can on unlike cards. All take rank 0's at each "
+                "checkpoint, which train.checkpoint_every can make more frequent."
+            )
+        self._ranks_differed = True
 
     def read(self, outcome: Outcome) -> dict[str, float]:
         """A logged step's metrics. Tensors are averaged over ranks; plain numbers are the same on all."""

@@ -30,7 +30,7 @@ def test_published_recipes_pin_the_published_choices():
     for name in ("cifar10", "imagenet_v1", "imagenet_v2"):
         queue = load("data.root=.", name).queue
         assert (queue.init, queue.mask_same_id) == ("random", False)
-    assert load("", "cifar10").eval.layer == "head" and not load("data.root=.", "folder").model.small_stem
+    assert load("", "cifar10").eval.layer == "head" and not load("data.root=.", "folder_plain").model.small_stem
 
 
 def test_values_are_read_by_their_fields_type():

@@ -14,10 +14,10 @@ def ranks_of(agent):
     return sorted(int(pid) for task in tasks for pid in (task / "children").read_text().split())
 
 
-def bare_ranks(count, *arguments):
+def bare_ranks(count, *arguments, **environment):
     """Ranks with no agent to end them, as on separate nodes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
     shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    return [start(*arguments, RANK=str(rank), **shared) for rank in range(count)]
+    return [start(*arguments, RANK=str(rank), **shared, **environment) for rank in range(count)]

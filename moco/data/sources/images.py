@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moco.config.registry import find
-from moco.config.schema import Config, Data
+from moco.config.schema import Augment, Config, Data
 from moco.data.content import numbered
 from moco.data.images import decode, formats
 from moco.data.images.held import Images, Resident, Streamed
@@ -247,6 +247,21 @@ class ImageSource(Source):
             self.content = numbered(splits.table.contents.keys[splits.train])
         everything = Items(len(used), self.images.plain, labels=used.labels)
         self.set_classes(splits, *(everything.take(rows) for rows in np.split(np.arange(len(used)), [self.size])))
+
+    def set_augment(self, augment: Augment, data: Data) -> None:
+        """For a new run, as if the source had been opened with these views."""
+        images, spec = self.images, self.images.augmenter.spec
+        if augment == images.augmenter.augment:
+            return
+        if spec.decoded_side:
+            spec = replace(spec, decoded_side=decode.needed_side(augment, spec.size))
+        augmenter = Augmenter(augment, spec, images.augmenter.device)
+        if isinstance(images, Streamed):
+            self.images = _streamed(images.files, augmenter, data)
+        else:
+            images.augmenter = augmenter
+        self.inputs = [spec]
+        self.known = replace(self.known, inputs=self.inputs)
 
     def views(self, ids: np.ndarray, seeds: Seeds) -> list[Tensor]:
         return self.images.request(ids, seeds)()

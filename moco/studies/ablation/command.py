@@ -7,16 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from moco.config import recipes
+from moco.config.identity import experiment_hash
+from moco.config.parse import Settings
 from moco.config.schema import Config
 from moco.errors import MocoError
+from moco.runs.folder import Row
 from moco.runs.scores import configured_scores
 from moco.studies.ablation.conclusion import UNTRAINED, Conclusion, equal_time
 from moco.studies.ablation.controls import Control, Name, controls
 from moco.studies.report.files import ABLATION, report_files
+from moco.studies.report.results import read_manifest
 from moco.studies.report.study import Arm, Study
 from moco.studies.sweep.command import Sweep
 from moco.studies.sweep.grid import Grid, ranking_metric, read_grid
-from moco.studies.sweep.plan import plan
+from moco.studies.sweep.plan import plan, sweep_folder
 from moco.studies.sweep.survey import Survey
 
 log = logging.getLogger("moco")
@@ -36,6 +40,24 @@ def _read_recipe(first: str | None, words: Sequence[str], metric: str | None) ->
         raise MocoError("eval.metrics gives no score that could compare the controls. Add one, such as knn.")
     ranking_metric(grid, metric, [config])
     return grid, config
+
+
+def _decided(grid: Grid, config: Config, options: argparse.Namespace, survey: Survey) -> tuple[Grid, Row]:
+    """The recipe decides its open settings once, for all arms. The manifest keeps them, since a pace never repeats."""
+    if not config.open_settings:
+        return grid, {}
+
+    def with_values(chosen: Settings) -> Grid:
+        return replace(grid, values=grid.values | {key: [value] for key, value in chosen.items()})
+
+    folder = sweep_folder(with_values(dict.fromkeys(config.open_settings)))
+    earlier, name = read_manifest(folder).get("chosen", {}), experiment_hash(config)
+    if name not in earlier:
+        from moco.runs.budget import decide_alone
+
+        first = plan(replace(grid, values=grid.values | {"out": [str(folder)]}), 1, survey.can_validate)[1][0]
+        earlier[name] = decide_alone(first.config, options.nproc or 1)[1].chosen
+    return with_values(earlier[name]), {"chosen": earlier}
 
 
 def _announce(arms: Mapping[Name, Control], seeds: int) -> None:
@@ -109,7 +131,10 @@ def _conclude(arms: Mapping[str, Arm], planned: Mapping[Name, Control], metric: 
 
 def ablate(first: str | None, words: Sequence[str], options: argparse.Namespace) -> None:
     grid, config = _read_recipe(first, words, options.metric)
-    planned, survey = controls(config), Survey()
+    survey = Survey()
+    grid, kept = _decided(grid, config, options, survey)
+    config = recipes.load(None, next(grid.combinations()))
+    planned = controls(config)
     variants: dict[str, str] = {name: control.variant for name, control in planned.items()}
     _, trials = plan(_with_variants(grid, variants), options.nproc or 1)
     _announce(planned, len({trial.config.seed for trial in trials}))
@@ -126,7 +151,7 @@ def ablate(first: str | None, words: Sequence[str], options: argparse.Namespace)
     files.require_free(ABLATION)
     equal_steps.check()
     with equal_steps.held():
-        equal_steps.train({"labels": _labels(variants)})
+        equal_steps.train(kept | {"labels": _labels(variants)})
         study = Study.read(equal_steps.root)
         if not study.metric:
             equal_steps.require_finished()
@@ -134,9 +159,9 @@ def ablate(first: str | None, words: Sequence[str], options: argparse.Namespace)
         variants |= _at_equal_time(study, variants, config)
         whole = Sweep(_with_variants(grid, variants), options, survey)
         whole.check()
-        whole.train({"labels": _labels(variants)}, tried=equal_steps.trials)
+        whole.train(kept | {"labels": _labels(variants)}, tried=equal_steps.trials)
         table, sentences = _conclude(_arms(Study.read(whole.root), variants), planned, study.metric)
-        whole.write_manifest({"labels": _labels(variants), "conclusion": sentences})
+        whole.write_manifest(kept | {"labels": _labels(variants), "conclusion": sentences})
         wrapped = [textwrap.fill(sentence, 120, subsequent_indent="  ") for sentence in sentences]
         text = "\n".join([*table, "", *wrapped])
         files.write(ABLATION, f"{text}\n".encode())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from moco.config.identity import experiment_hash
-from moco.config.parse import FIELDS, Settings, amend, settings_of
+from moco.config.parse import FIELDS, Settings, amend, as_words, settings_of
 from moco.config.schema import Config
 from moco.errors import MocoError, first_line
 
@@ -103,7 +103,7 @@ def _changes(config: Config) -> Iterator[tuple[Name, Settings]]:
 
 
 def _words(settings: Settings) -> str:
-    return " ".join(f"{key}={'null' if value is None else str(value).lower()}" for key, value in settings.items())
+    return " ".join(as_words(settings))
 
 
 def controls(config: Config) -> dict[Name, Control]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from moco.config.automatic import AUTO
 from moco.config.identity import experiment
 from moco.config.parse import Settings
 from moco.data.notices import counted, some
@@ -54,7 +55,8 @@ def _settings(result: Result) -> Settings:
         settings.pop("data.root", None)
     if result.is_baseline:
         return {key: value for key, value in settings.items() if key.startswith(_OF_A_BASELINE)}
-    # As it was given: the budget that follows from a policy is no difference of its own.
+    # As they were given: what follows from a policy, from the data or from the time is no difference of its own.
+    settings |= dict.fromkeys(result.folder.chosen(), AUTO)
     return settings | {"refresh.budget": result.config and result.config.refresh.budget}
 
 

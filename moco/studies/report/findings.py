@@ -7,12 +7,14 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from moco.config.parse import settings_of
 from moco.config.rules import unused
 from moco.config.schema import Config
 from moco.data.notices import counted, some
-from moco.runs.best_checkpoint import DECLINE, finished_decline
+from moco.runs.best_checkpoint import DECLINE, Evaluations, finished_decline
 from moco.runs.collapse import ADVICE, ALARM, describe_collapse
 from moco.runs.folder import Row
+from moco.runs.shortcut import SHORTCUT
 from moco.studies.naming import SPLIT, listed
 from moco.studies.report.comparison import ORIGIN, mismatches
 from moco.studies.report.results import Result
@@ -284,10 +286,20 @@ def _unequal_work(trained: list[Result]) -> Iterator[str]:
         yield "The compared trials ran on different devices or numbers of them, which their times reflect."
 
 
+def _unequal_choices(trained: list[Result]) -> Iterator[str]:
+    """A rule may follow a setting that was varied, and then be the real cause of a gap."""
+    chosen = dict.fromkeys(key for result in trained for key in result.folder.chosen() if key != "train.steps")
+    settings = [settings_of(result.config) for result in trained if result.config]
+    varied = {key for result in trained for key in result.values}
+    if unequal := [key for key in chosen if key not in varied and len({repr(one.get(key)) for one in settings}) > 1]:
+        yield f"The runs chose different values for {listed(unequal)}. Set those to compare the rest alone."
+
+
 def _caveats(study: Study) -> list[str]:
     finished = [result for result in study.results if result.summary]
     lines = list(_ranking_caveats(study)) if study.metric else []
-    lines += _unequal_work([result for result in finished if not result.is_baseline])
+    trained = [result for result in finished if not result.is_baseline]
+    lines += [*_unequal_work(trained), *_unequal_choices(trained)]
     if any(result.folder.status in ("waiting", "unfinished") for result in study.results):
         lines.append(f"Finished so far: {len(finished)} of {len(study.results)}. Only finished runs count in tables.")
     return lines
@@ -298,7 +310,7 @@ def _logged_warnings(result: Result) -> Iterator[str]:
     path = result.folder.log_file
     lines = path.read_text("utf-8", "replace").splitlines() if path.exists() else []
     warned = (line.removeprefix(_WARNING) for line in lines if line.startswith(_WARNING))
-    distinct = list(dict.fromkeys(line for line in warned if not line.startswith((ALARM, DECLINE))))
+    distinct = list(dict.fromkeys(line for line in warned if not line.startswith((ALARM, DECLINE, SHORTCUT))))
     if len(distinct) > _FROM_A_LOG:
         yield f"{path.name} has {len(distinct) - _FROM_A_LOG} more warnings."
     yield from distinct[-_FROM_A_LOG:]
@@ -309,6 +321,8 @@ def _own_warnings(result: Result, alone: bool) -> Iterator[str]:
         yield f"failed. {result.folder.failure_file.read_text('utf-8').strip()}"
     if collapse := describe_collapse(result.rows):
         yield f"{collapse}."
+    if result.config and (shortcut := Evaluations.of(result.config, result.rows).shortcut):
+        yield shortcut
     if result.config and (decline := finished_decline(result.config, result.rows, result.summary)):
         yield decline if alone else f"{DECLINE}."
     yield from _logged_warnings(result)

@@ -5,7 +5,9 @@ import logging
 import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
+from moco.config.parse import amend
 from moco.errors import MocoError
 from moco.runs.folder import MANIFEST, Row, RunFolder
 from moco.runs.scores import configured_scores
@@ -14,11 +16,12 @@ from moco.studies.report.files import report_files
 from moco.studies.report.results import results_table
 from moco.studies.same_data import data_name
 from moco.studies.sweep.grid import Grid, ranking_metric, read_grid
-from moco.studies.sweep.launch import run_trials, slot_environments, visible_gpus
+from moco.studies.sweep.launch import run_trials, slot_environments
 from moco.studies.sweep.plan import Trial, default_split, plan, sweep_folder
 from moco.studies.sweep.survey import Survey
 from moco.system.files import exclusive
 from moco.system.formats import write_json
+from moco.system.gpus import visible_gpus
 
 log = logging.getLogger("moco")
 _ARRAY_PATIENCE = 600  # seconds that one task of an array waits for another's turn at the shared files
@@ -106,6 +109,9 @@ class Sweep:
         log.info("%d of %d trials to run in %s, scored on %s", len(waiting), len(self.trials), self.root, self._splits)
         gpus = [] if self.trials[0].config.train.device == "cpu" else visible_gpus()
         jobs = 1 if self.is_array_task else self.options.jobs or max(1, len(gpus) // self.processes)
+        if gpus and min(jobs, len(waiting)) * self.processes > len(gpus):
+            log.info("Trials share a GPU, so they run without CUDA graphs, which have crashed there.")
+            waiting = [replace(trial, config=amend(trial.config, {"train.graph": False})) for trial in waiting]
 
         def require_same_data(ended: Trial) -> None:
             self.survey.require_unchanged([(ended.config, ended.folder)])

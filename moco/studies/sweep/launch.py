@@ -1,10 +1,8 @@
 """Running trials as child processes, some side by side."""
 
 import ctypes
-import json
 import logging
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +13,7 @@ from pathlib import Path
 from joblib import cpu_count
 
 from moco.config import plugins
-from moco.config.parse import FIELDS, settings_of
+from moco.config.parse import FIELDS, as_words, settings_of
 from moco.errors import Stopped
 from moco.runs.collapse import describe_collapse
 from moco.studies.naming import SPLIT
@@ -26,17 +24,6 @@ from moco.system.processes import StopRequest
 log = logging.getLogger("moco")
 _PR_SET_PDEATHSIG = 1
 _TIME_TO_SAVE = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "150"}  # seconds from SIGTERM until torchrun kills; its own is 30
-
-
-def visible_gpus() -> list[str]:
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return [name for name in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if name not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(
-        ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True
-    )
-    return listing.stdout.split() if listing.returncode == 0 else []
 
 
 def slot_environments(jobs: int, processes: int, gpus: list[str]) -> list[dict[str, str]]:
@@ -55,10 +42,9 @@ def _command(trial: Trial, processes: int) -> list[str]:
         if key not in FIELDS or value != FIELDS[key].default
     }
     changed[SPLIT] = trial.config.data.held_out  # under a W&B agent, the trial would choose one itself
-    words = [f"{k}={v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)}" for k, v in changed.items()]
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--rdzv-backend=c10d"]
     launcher = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"] if processes > 1 else []
-    return [sys.executable, *launcher, "-m", "moco", "train", *plugins.arguments(), *words]
+    return [sys.executable, *launcher, "-m", "moco", "train", *plugins.arguments(), *as_words(changed)]
 
 
 def _stop_with_parent() -> None:

@@ -16,6 +16,7 @@ from moco.studies.same_data import names_other_data
 from moco.studies.sweep.survey import Survey
 from moco.system.files import exclusive
 from moco.system.formats import read_json, write_json
+from moco.system.printing import quietly
 
 log = logging.getLogger("moco")
 _SAME_SCORES = ("eval.metrics", "data.workers", "train.device")  # settings that leave a score's meaning alone
@@ -26,7 +27,7 @@ def _size(evaluated: Row) -> Row:
 
 
 def _score_on_test(result: Result, device: str, survey: Survey) -> None:
-    from moco.studies.evaluate import evaluation, quietly
+    from moco.studies.evaluate import evaluation
 
     config, evaluated = result.folder.config(), Row(scores={})
     found = survey.on_split(config, "test")
@@ -85,7 +86,7 @@ def _conditions(result: Result, overrides: Settings, survey: Survey) -> str:
 
 def _add_scores(result: Result, overrides: Settings, survey: Survey) -> list[str]:
     """Returns their columns. Those from training stay as they are."""
-    from moco.studies.evaluate import evaluation, quietly
+    from moco.studies.evaluate import evaluation
 
     folder = result.folder
     with quietly(logging.WARNING):
