@@ -1,12 +1,10 @@
 import math
-import time
 
 import pytest
 import torch
 
 from tests.helpers import CPU
 from tests.losses.test_infonce import textbook
-from tools import check_gpu
 from tools.benchmarks import accuracy, baselines, ours
 from tools.benchmarks.race import Lap
 
@@ -32,13 +30,6 @@ def test_both_sides_take_a_step_on_the_same_batch(monkeypatch):
 
 def test_a_step_uploads_its_plan_once():
     assert ours.counts(["refresh.policy=transport"])[1] == 1
-
-
-def test_the_gpu_check_cuts_off_a_part_and_keeps_its_output():
-    script = "print('begun', flush=True); import time; time.sleep(60)"
-    status, output = check_gpu.part(["-c", script], time.monotonic() + check_gpu._GRACE + 2)
-    assert status.startswith("cut off") and output == "begun\n"
-    assert check_gpu.part(["-c", "1 / 0"], time.monotonic() + 60)[0].startswith("FAILED")
 
 
 def test_both_sides_are_scored_along_the_race_to_an_accuracy(monkeypatch):

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
 from moco.config import registry
+from moco.config.automatic import PLAIN
 from moco.config.parse import FIELDS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/settings.md"
@@ -38,6 +39,8 @@ def _row(key: str, field: FieldInfo) -> str:
     allowed = ", ".join(_allowed(TypeAdapter(field.rebuild_annotation()).json_schema()))
     if key != "model.backbone" and (named := registry.parts(key)):
         allowed = ", ".join(f"`{part.name}`" for part in named if not part.foreign) + ", or [your own](extending.md)"
+    if key in PLAIN:
+        allowed = ", ".join(filter(None, [allowed, "[`auto`](budget.md#the-rules)"]))
     default = json.dumps(field.default).replace('"', "")
     return f"| `{key}` | `{default}` | {allowed} | {field.description} |"
 

@@ -28,7 +28,9 @@ Problem = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 def settings(words: list[str], device: torch.device) -> Config:
-    return with_precision(recipes.load(None, from_words(words)), device)
+    """Of words for one setting, the last counts."""
+    given = {key: value for word in words for key, value in from_words([word]).items()}
+    return with_precision(recipes.load(None, given), device)
 
 
 def _learner(words: list[str], device: torch.device) -> tuple[Config, Learner]:
@@ -37,8 +39,8 @@ def _learner(words: list[str], device: torch.device) -> tuple[Config, Learner]:
     config = settings([*words, "queue.init=random", "train.steps=1000000"], device)
     tune_process(device, config.train.precision)
     learner = build_trainer(config, device, Job()).learner
-    bucket, size = learner.method.store.bucket, config.train.batch_size
     if config.refresh.policy != "none":  # real entries in every slot, so that a refresh has the whole queue to move
+        bucket, size = learner.method.store.bucket, config.train.batch_size
         for origin, keys in enumerate(bucket.negatives.clone().split(size)):
             bucket.add(keys, np.arange(len(keys)), origin, encoded=-1)
     return config, learner
