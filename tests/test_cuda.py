@@ -1,5 +1,6 @@
 """Everything that needs a GPU. `tools/test -m cuda` runs it all."""
 
+import gc
 from copy import deepcopy
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from moco.runs.folder import RunFolder
 from tests.data.test_on_gpu import check_photographs, check_the_crop_kernel
 from tests.distributed.launch import torchrun
 from tests.fixtures import RECIPES, recipe_words
-from tests.helpers import finish, image_folder, run, take_steps, trainer, words
+from tests.helpers import finish, image_folder, refused, run, take_steps, trainer, words
 from tests.losses.test_infonce import assert_matches_textbook, problem
 from tests.methods.cases import CASES
 from tests.test_kernels import check_a_long_group_far_from_zero, check_kernels
@@ -116,3 +117,31 @@ def test_replays_over_nccl(ranks):
     finish(torchrun(ranks, "-m", "moco", "train", *words(ON_GPU, case, "out=nccl")))
     run(ON_GPU, case, "out=plain")
     assert RunFolder("nccl").summary()["captured"] and losses("nccl") == pytest.approx(losses("plain"), rel=2e-2)
+
+
+def test_the_default_recipe_fits_its_minutes_and_fine_tunes():
+    image_folder(Path("images"), each=200, size=(32, 32))
+    scored = ["eval.metrics=[knn,finetune]", "eval.finetune_epochs=1", "eval.during=0"]
+    assert main(["train", "folder", "data.root=images", "train.minutes=0.5", *scored, "out=run"]) == 0
+    summary, settings = RunFolder("run").summary(), RunFolder("run").config()
+    assert summary["captured"] and summary["finetune"] > 90 and settings.train.optimizer == "muon"
+
+
+def test_a_card_with_room_for_one_step_trains_eagerly_and_one_without_names_a_micro_batch(capsys):
+    image_folder(Path("images"), each=100)
+    large = "data.name=folder data.root=images data.limit=null data.size=224 model.backbone=resnet50"
+    case = [ON_GPU, large, "train.batch_size=128 train.precision=auto train.steps=8 queue.init=random"]
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    needed = 1e6 * run(*case, "train.graph=false out=eager")["peak_memory_mb"]
+    whole = torch.cuda.get_device_properties(GPU).total_memory
+    try:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, 1.5 * needed / whole))
+        assert not run(*case, "out=tight")["captured"]
+        gc.collect()
+        torch.cuda.set_per_process_memory_fraction(0.5 * needed / whole)
+        assert "Add train.micro_batch=" in refused(capsys, "train", *words(*case, "out=small"))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

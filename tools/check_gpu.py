@@ -121,6 +121,8 @@ def main(arguments: list[str] | None = None) -> int:
         sys.exit(f"check_gpu: {unusable_gpu() or 'torch sees no CUDA GPU. --cpu rehearses without one.'}")
     out = (options.out or Path("runs/check-gpu")).absolute() / ("rehearsal" if options.cpu else "")
     out.mkdir(parents=True, exist_ok=True)
+    if options.cpu:  # processes that run side by side would fight over the cores
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     saved = out / "results.json"
     results: Results = json.loads(saved.read_text()) if saved.exists() else {}
     machine, unfinished = Machine(out, options.root, options.jpegs, options.model, options.cpu), False
