@@ -23,6 +23,5 @@ train:
   lr: 0.06
   muon_lr: auto
   muon_decay: auto
-  schedule: auto
   warmup_epochs: auto
 eval: {metrics: [knn], knn_k: 20, gallery: 50000, during: auto}

@@ -71,7 +71,7 @@ def test_the_documented_commands_are_accepted(line):
 
 
 def test_every_shipped_study_is_published():
-    published = re.findall(r"`moco sweep (\w+)", (ROOT / "docs/studies.md").read_text())
+    published = re.findall(r"`moco sweep (\w+)", "".join(page.read_text() for page in PAGES))
     assert set(recipes.names(recipes.STUDIES)) <= set(published)
 
 

@@ -17,7 +17,6 @@ parameters:
       - negatives.strategy=batch
       - method.loss=info_nce
       - augment.strength=[1,1]
-      - train.schedule=cosine
       - train.batch_size=256
       - augment.grow_from=0.75
       - method.symmetric=true train.epochs=5

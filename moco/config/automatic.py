@@ -29,7 +29,6 @@ PLAIN: dict[str, Any] = {
     "train.optimizer": "sgd",
     "train.muon_lr": 0.02,
     "train.muon_decay": 0.05,
-    "train.schedule": "cosine",
     "train.warmup_epochs": 0.0,
     "eval.during": 4,
 }
@@ -48,7 +47,7 @@ class _Column:
     temperature: float
     momentum: float
     queue: int
-    muon: bool = True  # with whitening and a linear schedule
+    muon: bool = True  # and whitening
 
 
 _COLUMNS = (
@@ -143,7 +142,6 @@ def choose(config: Config, situation: Situation) -> dict[str, Any]:
         "train.optimizer": "muon" if column.muon else "sgd",
         "train.muon_lr": _rounded(_MUON_LR * falling),
         "train.muon_decay": _rounded(_MUON_DECAY * falling),
-        "train.schedule": "linear" if column.muon else "cosine",
         "train.warmup_epochs": _rounded(_WARM_UP * steps / max(1, situation.samples // batch)),
         "eval.during": min(max(situation.evaluations - 2, 0), PLAIN["eval.during"]),
     }

@@ -332,14 +332,14 @@ class Train(Section):
     """Muon's peak learning rate, which `lr` does not change. It follows the same schedule."""
     muon_decay: Amount = 0.05
     """Muon's weight decay, which is decoupled."""
-    schedule: Literal["cosine", "cosine_epoch", "linear", "step", "constant"] = "cosine"
-    """Cosine by step or by epoch; a straight line; or ×0.1 at 60% and 80% of training."""
+    schedule: Literal["cosine", "cosine_epoch", "step", "constant"] = "cosine"
+    """Cosine by step or by epoch; or ×0.1 at 60% and 80% of training."""
     warmup_epochs: Amount = 0.0
     """Length of the linear warm-up."""
     warmup_from: Share = 0.0
     """Where the warm-up starts, as a share of `lr`."""
     cosine_to: Share = 0.0
-    """Where the cosine or the line ends, as a share of `lr`."""
+    """Where the cosine ends, as a share of `lr`."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

@@ -44,6 +44,5 @@ def _scheduled(train: Train, peak: float, stage: Stage, step: int) -> float:
         return peak * 0.1 ** ((10 * done >= 6 * length) + (10 * done >= 8 * length))
     if train.schedule == "cosine_epoch":
         done -= done % stage.steps_per_epoch
-    elapsed, span = max(0, done - warmup), length - warmup
-    share = 1 - elapsed / span if train.schedule == "linear" else (1 + math.cos(math.pi * elapsed / span)) / 2
-    return peak * (train.cosine_to + (1 - train.cosine_to) * share)
+    cosine = (1 + math.cos(math.pi * max(0, done - warmup) / (length - warmup))) / 2
+    return peak * (train.cosine_to + (1 - train.cosine_to) * cosine)

@@ -81,7 +81,6 @@ def test_lars_without_decay_still_moves_a_weight_by_its_trust():
     ("options", "expected"),
     [
         ({"schedule": "cosine"}, {0: 1, 50: 0.5}),
-        ({"schedule": "linear"}, {0: 1, 25: 0.75, 99: 0.01}),
         ({"schedule": "cosine_epoch"}, {9: 1, 59: 0.5}),
         ({"schedule": "step"}, {59: 1, 60: 0.1, 80: 0.01}),
         ({"warmup_epochs": 2, "warmup_from": 0.2, "cosine_to": 0.5}, {0: 0.2, 10: 0.6, 20: 1, 60: 0.75}),

@@ -288,10 +288,12 @@ def _unequal_work(trained: list[Result]) -> Iterator[str]:
 
 def _unequal_choices(trained: list[Result]) -> Iterator[str]:
     """A rule may follow a setting that was varied, and then be the real cause of a gap."""
-    chosen = dict.fromkeys(key for result in trained for key in result.folder.chosen() if key != "train.steps")
-    settings = [settings_of(result.config) for result in trained if result.config]
-    varied = {key for result in trained for key in result.values}
-    if unequal := [key for key in chosen if key not in varied and len({repr(one.get(key)) for one in settings}) > 1]:
+    chosen = defaultdict(set)
+    for result in trained:
+        settings = settings_of(result.config) if result.config else {}
+        for key in result.folder.chosen():
+            chosen[key].add(repr(settings.get(key)))
+    if unequal := [key for key, values in chosen.items() if len(values) > 1 and key != "train.steps"]:
         yield f"The runs chose different values for {listed(unequal)}. Set those to compare the rest alone."
 
 
