@@ -18,6 +18,8 @@ STAGES = ("layer1", "layer2", "layer3", "layer4")
 
 
 def _widths(backbone: nn.Module) -> list[int]:
+    if not hasattr(backbone, "layer4"):
+        sys.exit("This example needs the export of a ResNet.")
     return [stage["num_chs"] for stage in backbone.feature_info if stage["module"] in STAGES]
 
 

@@ -5,6 +5,7 @@ command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]
 parameters:
   recipe: {value: folder}
   model.backbone: {value: convnet16}
+  data.held_out: {value: validation}  # since the recipe was chosen by it
   data.limit: {value: 5000}
   train.epochs: {value: 10}
   eval.during: {value: 0}

@@ -4,6 +4,7 @@ metric: {name: knn, goal: maximize}
 command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]
 parameters:
   model.backbone: {value: convnet16}
+  data.held_out: {value: test}
   data.limit: {value: 5000}
   eval.during: {value: 0}
   seed: {values: [0, 1, 2]}

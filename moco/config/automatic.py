@@ -90,7 +90,7 @@ def _small_stem(config: Config, situation: Situation) -> bool:
         return config.model.small_stem
     if situation.stem_of_weights is not None:
         return situation.stem_of_weights
-    batch = config.train.batch_size
+    batch = _batch_size(config, situation, small_stem=True)
     repays = situation.steps(batch) * batch >= _SMALL_STEM_FROM
     return repays and _has_small_images(situation) and _is_resnet(config) and _is_tuned(config, situation)
 
@@ -114,6 +114,17 @@ def _objective(config: Config, column: _Column) -> dict[str, Any]:
     soft = not (filtered or negatives.strategy == "mined" or config.uses_bank or config.method.age_decay != 1)
     chosen = {"method.loss": "sce" if soft else None, "method.temperature": column.temperature}
     return chosen | ({} if config.method.symmetric else {"augment.strength": [1.0, 0.0]})
+
+
+def in_effect(config: Config, key: str) -> bool:
+    """Whether a setting that was chosen for this run does anything in it."""
+    if key.startswith("train.muon"):
+        return config.train.optimizer == "muon"
+    if key == "model.zero_gains":
+        return _is_resnet(config) and not config.model.weights
+    if key == "method.momentum":
+        return config.method_part.traits.stores or config.method_part.traits.predictor
+    return key != "queue.size" or (config.stores_features and not config.uses_bank)
 
 
 def _rounded(value: float) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from moco.config.automatic import AUTO, PLAIN
 from moco.config.identity import experiment_hash, settings_from_format_1, settings_from_format_2
 from moco.config.parse import (
     Settings,
@@ -106,6 +107,9 @@ def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
         settings, name = settings | dict.fromkeys(dropped), path.resolve().parent.name
     elif path.name == "config.yaml" and path.with_name("checkpoint.pt").exists():
         settings["out"] = str(path.parent)  # a run's own settings continue it, wherever it has been moved
+    if not extended and changes.keys() & {"train.epochs", "train.steps", "train.minutes"}:
+        # What a run chose for its own length is chosen again for this one.
+        settings |= {key: AUTO for key in PLAIN if key in read_yaml(path).get("chosen", [])}
     settings = _on_top(changes, settings)
     config = validate(settings)
     kept = settings_of(config)

@@ -69,7 +69,10 @@ def _method_conflicts(config: Config) -> Iterator[str]:
     if negatives.strategy == "given" and not traits.given:
         yield f"negatives.strategy=given needs method.name={_having('method.name', 'given')}."
     if method.loss and not traits.loss:
-        yield f"method.name={method.name} has a loss of its own. method.loss is for {_having('method.name', 'loss')}."
+        yield (
+            f"method.name={method.name} has a loss of its own. method.loss is for {_having('method.name', 'loss')}. "
+            "Set method.loss=null."
+        )
     if config.objective_has("classes") and negatives != type(negatives)():
         yield f"{_setting_with(config, 'classes')} contrasts with classes, not samples. Leave negatives.* unset."
     if config.objective_has("bank") and not bank:

@@ -37,13 +37,14 @@ class Evaluations:
     shortcut: str | None = None  # a warning
 
     @staticmethod
-    def of(config: Config, rows: list[Row], first_step: int = 0) -> "Evaluations":
+    def of(config: Config, rows: list[Row], first_step: int = 0, scored: int | None = None) -> "Evaluations":
+        """`scored` is the number of samples behind each score."""
         names = ranking_scores([config], {name for row in rows for name in row})
         if not names or config.continual.tasks:  # there, each evaluation is of other classes
             return Evaluations(config, "", {}, first_step)
         name = names[0]
         by_step = {row["step"]: row[name] for row in rows if name in row}
-        warning = shortcut.taken(config, rows, name, by_step, known_scores()[name].sign)
+        warning = shortcut.taken(config, rows, name, by_step, known_scores()[name].sign, scored)
         return Evaluations(config, name, by_step, first_step, warning)
 
     def _best_of(self, steps: list[int]) -> int:
@@ -98,7 +99,7 @@ def finished_decline(config: Config, rows: list[Row], summary: Row) -> str | Non
     """The warning of a finished run, also one from before summaries had `ended_below_start`."""
     if not summary:
         return None
-    warning = Evaluations.of(config, rows).decline()
+    warning = Evaluations.of(config, rows, scored=summary.get("scored_samples")).decline()
     if not warning and summary.get("ended_below_start") and config.train.extend:
         warning = f"{DECLINE}: it scores below {config.train.extend}, which it extends."
     if warning and "best_step" in summary:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from moco.config.automatic import Situation, choose
+from moco.config.automatic import Situation, choose, in_effect
 from moco.config.parse import Settings, amend, as_words
 from moco.config.schema import Config
 from moco.data.source import Source
@@ -129,10 +129,11 @@ def fit_to_time(
     evaluations = int(_EVALUATING * budget / evaluating) if evaluating else situation.evaluations
     left = job.on_leader(seconds_left) - (amend(config, choice(1, evaluations)).eval.during + 1) * evaluating
     if left < least:
+        advice = f" One evaluation takes {duration(evaluating)}: see eval.gallery, eval.during and eval.metrics."
         log.warning(
             "Starting, timing and evaluating take over half of train.minutes. Training still gets half, so the run "
-            "will end about %s late. One evaluation takes %s: see eval.gallery, eval.during and eval.metrics.",
-            *(duration(least - left), duration(evaluating)),
+            "will end about %s late.%s",
+            *(duration(least - left), advice if evaluating > _EVALUATING * budget / 2 else ""),
         )
     chosen = choice(costs.steps_in(max(left, least)), evaluations)
     return Decision({key: chosen[key] for key in config.open_settings}, untrained)
@@ -161,8 +162,10 @@ def decide(
         decision = Decision(choose(config, _situation(config, source, processes)))
     if not decision.chosen:
         return config, decision
-    log.info("Chosen for this data and length: %s", " ".join(as_words(decision.chosen)))
-    return applied(config, decision.chosen, source), decision
+    decided = applied(config, decision.chosen, source)
+    shown = {key: value for key, value in decision.chosen.items() if in_effect(decided, key)}
+    log.info("Chosen for this data and length: %s", " ".join(as_words(shown)))
+    return decided, decision
 
 
 def decide_alone(config: Config, processes: int = 1) -> tuple[Config, Decision, Source]:

@@ -208,7 +208,10 @@ def build_trainer(
             "which makes the keys. Set method.symmetric=true, or use pairs or clip."
         )
     if source.size < train.batch_size:
-        raise MocoError(f"train.batch_size={train.batch_size} exceeds the {source.size} training samples. Lower it.")
+        advice = "Lower it"
+        if source.size < (config.model.bn_group or 0):
+            advice = f"Set train.batch_size={source.size} model.bn_group={source.size}"
+        raise MocoError(f"train.batch_size={train.batch_size} exceeds the {source.size} training samples. {advice}.")
     if config.eval.metrics and source.benchmark is None:
         log.info("No accuracy is reported: the data has no held-out split with labels or scores.")
 

@@ -17,8 +17,10 @@ log = logging.getLogger("moco")
 
 
 class Recorder:
-    def __init__(self, config: Config, folder: RunFolder, first_step: int, steps: int, saved: Row) -> None:
-        self.config, self.folder = config, folder
+    def __init__(
+        self, config: Config, folder: RunFolder, first_step: int, steps: int, saved: Row, scored: int | None
+    ) -> None:
+        self.config, self.folder, self.scored = config, folder, scored
         folder.rewind_metrics(saved.get("metrics_bytes", 0))
         self.wandb = WandbLogger(config, folder.path, saved.get("wandb_id"))
         if self.wandb.id != saved.get("wandb_id"):  # as under a sweep agent, whose new run lacks the rows so far
@@ -34,7 +36,7 @@ class Recorder:
         if scores:
             log.info("step %d%s  %s", row["step"], "" if row["step"] else " (untrained)", describe_scores(scores))
         if scores and not self._shortcut:
-            self._shortcut = Evaluations.of(self.config, self.folder.rows()).shortcut
+            self._shortcut = Evaluations.of(self.config, self.folder.rows(), scored=self.scored).shortcut
             if self._shortcut:
                 log.warning("%s", self._shortcut)
 

@@ -1,5 +1,6 @@
 """When the two views of an image can be matched by colour alone, so that the encoder need learn nothing else."""
 
+import math
 from statistics import fmean
 
 from moco.config.schema import Config
@@ -8,7 +9,7 @@ from moco.runs.folder import Row
 SHORTCUT = "The encoder seems to have taken a shortcut"
 IMAGES = 1024  # the most that are compared
 _LIMIT = 13.0  # percent, among `IMAGES`
-_FALL = 2.0  # points of the score
+_FALL = 2.0  # points of the score, at least
 _HIGH_PAIR_ACCURACY = 50
 # Views that hide colour. Advice names the settings that are weaker than these.
 _STRONG = {"jitter": 1, "brightness": 0.4, "contrast": 0.4}
@@ -29,7 +30,7 @@ def at_risk(config: Config) -> bool:
 
 def advice(config: Config, rgb: bool = True) -> str:
     if config.views_part.foreign:
-        return f"Give augment.views={config.augment.views} stronger colour jitter and smaller crops."
+        return "Give your own views stronger colour jitter and smaller crops."
     augment, strong = config.augment, _STRONG | (_STRONG_RGB if rgb else {})
     changes = [f"augment.{name}={value}" for name, value in strong.items() if getattr(augment, name) < value]
     if augment.strength[0] < 1 or (not changes and augment.strength[1] < 1):
@@ -49,8 +50,13 @@ def too_easy(config: Config, accuracy: float | None, images: int, shape: tuple[i
     )
 
 
-def taken(config: Config, rows: list[Row], name: str, scores: dict[int, float], sign: int) -> str | None:
-    """A warning, if the score has fallen from its best while pair accuracy rose. `scores` are by step."""
+def taken(
+    config: Config, rows: list[Row], name: str, scores: dict[int, float], sign: int, scored: int | None
+) -> str | None:
+    """A warning, if the score has fallen from its best while pair accuracy rose.
+
+    `scores` are by step, each on `scored` samples. The fall must exceed what their number leaves in doubt.
+    """
     if not scores or not at_risk(config):
         return None
     best, last = max(scores, key=lambda step: sign * scores[step]), max(scores)
@@ -58,7 +64,9 @@ def taken(config: Config, rows: list[Row], name: str, scores: dict[int, float], 
     since = (row for row in rows if best < row["step"] <= last and row.get("queue_fill", 1) == 1)
     pairs = [row["pair_accuracy"] for row in since if "pair_accuracy" in row]
     quarter = len(pairs) // 4
-    if not quarter or sign * (scores[best] - scores[last]) < _FALL:
+    share = min(max(scores[last] / 100, 0), 1)
+    noise = 200 * math.sqrt(share * (1 - share) / scored) if scored else 0.0
+    if not quarter or sign * (scores[best] - scores[last]) < max(_FALL, noise):
         return None
     early, late = fmean(pairs[:quarter]), fmean(pairs[-quarter:])
     if late < max(early, _HIGH_PAIR_ACCURACY):

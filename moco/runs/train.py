@@ -83,6 +83,8 @@ def _launch(config: Config, began: float) -> Row:
         if origin or started:
             saved = origin.state() if origin else checkpoint.load(folder.checkpoint)
         source = training_source(resolved.model_copy(update={"out": str(past.path)}), device, saved)
+        if resolved.train.minutes and "train.steps" not in chosen:
+            log.info("train.steps is set, so train.minutes is not used.")
         resolved, decision = decide(resolved, source, device, job, began, saved["step"] if saved else 0)
         trainer = build_trainer(resolved, device, job, saved, source)
         trainer.evaluator.untrained = decision.untrained
@@ -161,7 +163,8 @@ def _train_and_record(
     if origin:
         origin.hand_over(folder)
     record.write_record(folder.path, source, config.model.weights)
-    recorder = Recorder(config, folder, trainer.step, trainer.order.steps, tracking)
+    about_data = record.describe(source, config)
+    recorder = Recorder(config, folder, trainer.step, trainer.order.steps, tracking, about_data["scored_samples"])
     first_step = tracking.get("first_step", 0)
 
     def save(keep: bool = False) -> None:
@@ -182,7 +185,7 @@ def _train_and_record(
             log.warning("%s", too_easy)
         trainer.run(recorder.record, save, partial(save, keep=True) if config.train.keep else None, bool(origin))
         rows = folder.rows()
-        evaluations = Evaluations.of(config, rows, first_step)
+        evaluations = Evaluations.of(config, rows, first_step, recorder.scored)
         summary = summarise(rows, trainer.scores) | trainer.pace.overall() | evaluations.best_checkpoint()
         decline = evaluations.decline()
         if decline:
@@ -198,7 +201,7 @@ def _train_and_record(
             "batch_size": config.train.batch_size,
             "processes": world_size(),
             "device": device_name(device),
-            **record.describe(source, config),
+            **about_data,
             **provenance(),
         }
         write_json(folder.details_file, {"scores": trainer.scores, **trainer.evaluator.state})

@@ -21,7 +21,7 @@ class Costs:
     """In seconds. Evaluation is not among them."""
 
     step: float  # the mean over a run whose queries may grow
-    first_step: float  # what it takes beyond another, as when it fills a bank
+    first_step: float  # what it takes beyond another, as when it fills a store
     measurement: float  # what a measurement of drift adds to a step
     checkpoint: float
     measure_every: int

@@ -101,6 +101,7 @@ def test_a_run_prints_and_saves_its_choice_and_is_the_run_with_those_settings(st
     assert_same_run("auto", "stated")
     for again in (["folder", *given, "out=auto"], ["auto/config.yaml"]):
         assert main(["train", *again]) == 0 and "finished already" in capsys.readouterr().out
+    assert recipes.load("auto/config.yaml", {"train.steps": 30_000, "out": "longer"}).undecided == tuple(PLAIN)
     assert "queue.size (72 there, auto here)" in refused(capsys, "train", "folder", *given, "out=stated")
 
 
@@ -131,6 +132,17 @@ def test_the_default_views_stay_clear_of_a_colour_shortcut_that_weaker_ones_leav
     for name, words in {"default": [], "weaker": ["augment.jitter=0.8"]}.items():
         main(["preview", "folder", f"{name}.png", "--no-timing", "data.root=tiles.npz", *TINY[1:], *words])
         assert ("shortcut" in capsys.readouterr().err) == bool(words)
+
+
+def test_the_stem_counts_the_samples_at_the_batch_that_it_gets():
+    config = folder("train.steps=400")
+    assert not choose(config, Situation(300, 16, lambda batch: 400))["model.small_stem"]
+
+
+def test_fewer_images_than_a_group_get_settings_that_work(capsys):
+    image_folder(Path("images"), each=6)
+    advice = refused(capsys, "train", "folder", *TINY).partition("Set ")[2].strip().rstrip(".").split()
+    assert main(["train", "folder", *TINY, *advice]) == 0
 
 
 def test_auto_is_refused_where_there_is_no_rule():

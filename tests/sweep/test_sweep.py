@@ -146,7 +146,8 @@ def test_the_folder_stays_when_values_are_added_and_any_setting_can_be_swept():
 def test_every_shipped_study_is_valid(name):
     _, trials = planned(name, "data.root=.")
     assert {trial.config.seed for trial in trials} == {0, 1, 2}
-    assert {trial.config.data.held_out for trial in trials} == {"test"}  # as they were measured
+    measured_on = "validation" if name == "default_recipe" else "test"
+    assert {trial.config.data.held_out for trial in trials} == {measured_on}
 
 
 def test_side_by_side_trials_get_their_own_gpus():

@@ -181,7 +181,7 @@ def test_only_a_new_wandb_run_is_sent_the_rows_from_before_a_resume(client, save
     folder.append({"step": 1})
     saved = {"metrics_bytes": folder.sync_metrics(), "wandb_id": saved_id}
     folder.append({"step": 2})
-    Recorder(config(), folder, 1, 6, saved).close(None)
+    Recorder(config(), folder, 1, 6, saved, None).close(None)
     assert logged(client) == repeated
 
 

@@ -83,6 +83,11 @@ def test_pair_accuracy_that_climbs_while_the_score_falls_is_a_shortcut(course, c
         assert "lower" not in (evaluations.decline() or "")
 
 
+def test_a_fall_of_one_sample_in_a_small_split_is_none():
+    scored = (Evaluations.of(config("eval.metrics=knn"), rows([60, 92.5, 90], (10, 90)), scored=n) for n in (40, 5000))
+    assert [bool(evaluations.shortcut) for evaluations in scored] == [False, True]
+
+
 def test_the_terminal_and_the_report_say_so_once(monkeypatch, caplog):
     from moco.evaluation.evaluator import Evaluator
 

@@ -5,6 +5,7 @@ Each point is a whole run, with a schedule of its own. On a CPU each run has one
 
 import json
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, stdev
@@ -37,10 +38,19 @@ OURS = "moco train folder"
 Points = list[tuple[float, float]]  # for each budget, the seconds of training and kNN
 
 # The best on validation, for colour images of up to 48 pixels, for grey ones, and for larger ones.
-_MOCO, _FAST_SIAM = Rival("MoCo"), Rival("FastSiam")
+_MOCO = Rival("MoCo", batch=64, weight_decay=1e-5, temperature=0.15, jitter=0.5, head_norm=True)
+_FAST_SIAM = Rival("FastSiam", batch=32, weight_decay=1e-4, hidden=256, dim=512)
 TUNED = {
-    "lightly's MoCo": {"small": _MOCO, "grey": _MOCO, "large": _MOCO},
-    "lightly's FastSiam": {"small": _FAST_SIAM, "grey": _FAST_SIAM, "large": _FAST_SIAM},
+    "lightly's MoCo": {
+        "small": replace(_MOCO, lr=0.02),
+        "grey": replace(_MOCO, batch=128, lr=0.008, crop=0.85, jitter=1.0),
+        "large": replace(_MOCO, lr=0.012, temperature=0.25, queue=512),
+    },
+    "lightly's FastSiam": {
+        "small": replace(_FAST_SIAM, lr=0.06, crop=0.7, dim=256),
+        "grey": replace(_FAST_SIAM, lr=0.05, crop=0.8, dim=1024),
+        "large": replace(_FAST_SIAM, lr=0.03),
+    },
 }
 
 

@@ -323,7 +323,8 @@ def _own_warnings(result: Result, alone: bool) -> Iterator[str]:
         yield f"failed. {result.folder.failure_file.read_text('utf-8').strip()}"
     if collapse := describe_collapse(result.rows):
         yield f"{collapse}."
-    if result.config and (shortcut := Evaluations.of(result.config, result.rows).shortcut):
+    scored = result.size.samples
+    if result.config and (shortcut := Evaluations.of(result.config, result.rows, scored=scored).shortcut):
         yield shortcut
     if result.config and (decline := finished_decline(result.config, result.rows, result.summary)):
         yield decline if alone else f"{DECLINE}."
