@@ -10,6 +10,8 @@ from .losses.in_batch import nt_xent as nt_xent
 from .losses.infonce import info_nce as info_nce
 from .losses.infonce import plain_info_nce as plain_info_nce
 from .losses.labelled import conpl as conpl
+from .losses.labelled import contrastive as contrastive
+from .losses.labelled import cosface as cosface
 from .losses.labelled import cpl as cpl
 from .losses.labelled import description_loss as description_loss
 from .losses.labelled import supcon as supcon

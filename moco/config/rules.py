@@ -16,7 +16,7 @@ def metrics_for(config: Config) -> list[Part]:
 
 
 def _data_conflicts(config: Config) -> Iterator[str]:
-    data, source = config.data, config.data_part.traits
+    data, source, method = config.data, config.data_part.traits, config.method_part.traits
     if source.root == "refused" and data.root:
         yield f"data.root would be ignored, since data.name is {data.name}. For your own images use the folder recipe."
     if source.root == "needed" and not data.root:
@@ -35,8 +35,9 @@ def _data_conflicts(config: Config) -> Iterator[str]:
     plain_images = source.input in ("image", None) and source.towers == 1
     if config.views_part.foreign and not plain_images:
         yield f"augment.views={config.augment.views} is for plain images."
-    if config.augment.grow_from < 1 and (not plain_images or config.uses_bank or config.stored_sides):
-        yield "augment.grow_from is for plain images, and not for a bank or queue.sides, which would store small views."
+    stores_queries = config.uses_bank or config.stored_sides or (config.stores_features and method.one_view)
+    if config.augment.grow_from < 1 and (not plain_images or stores_queries):
+        yield "augment.grow_from is for plain images, and not for a bank, xbm or queue.sides, which store small views."
     if config.model.whiten and source.input not in ("image", None):
         yield "model.whiten is for images."
     if config.eval.probe == "imagenet" and not plain_images:
@@ -118,19 +119,40 @@ def _memory_conflicts(config: Config) -> Iterator[str]:
             "refresh.policy": refresh.policy != "none",
             "queue.kind": bank,
             "queue.delay": queue.delay,
+            "queue.from_step": queue.from_step,
+            "queue.offers": queue.offers != "both",
             "queue.evict": config.eviction_part.foreign,
             "method.age_decay": config.method.age_decay != 1,
         }
         for key in filter(idle.get, idle):
             yield f"{key} acts on stored features, and this method with these negatives stores none."
-    if bank and (queue.delay or queue.init == "random"):
-        yield "queue.delay and queue.init=random are for queue.kind=fifo."
+    if bank and (queue.delay or queue.from_step or queue.init == "random" or queue.offers != "both"):
+        yield "queue.from_step, queue.offers, queue.delay and queue.init=random are for queue.kind=fifo."
     if config.eviction_part.foreign and (bank or queue.delay):
         yield f"queue.evict={queue.evict} needs queue.kind=fifo and queue.delay=0."
     if not bank and queue.sample and queue.sample > queue.size and "queue.size" not in config.undecided:
         yield f"queue.sample ({queue.sample}) exceeds queue.size ({queue.size})."
     if config.policy_part.traits.budget and config.refresh_budget < config.group_size:
         yield f"refresh.budget ({refresh.budget}) is less than one group of {config.group_size} (model.bn_group)."
+
+
+def _metric_conflicts(config: Config) -> Iterator[str]:
+    train, loss = config.train, config.loss_part
+    if train.per_class and "train.batch_size" in config.undecided:
+        yield "train.per_class needs a batch size to divide. Set train.batch_size."
+    elif train.per_class and (train.batch_size % train.per_class or train.batch_size == train.per_class):
+        yield f"train.per_class={train.per_class} must divide train.batch_size={train.batch_size} into several classes."
+    if config.method_part.traits.one_view:
+        name = f"method.name={config.method.name}"
+        if loss and not (loss.traits.labels and loss.traits.two_views):
+            yield f"{name} finds its positives by label. Set method.loss={_having('method.loss', 'two_views')}."
+        if config.method.symmetric or config.negatives.fresh:
+            yield f"{name} has one view and reads its store as it is. Unset method.symmetric and negatives.fresh."
+    if config.queue.offers != "both" and config.stores_features:
+        if not config.takes_stored_positives:
+            yield "queue.offers is for the losses that take positives from the store: supcon, cpl and contrastive."
+        if config.negatives.strategy != "all":
+            yield "queue.offers needs negatives.strategy=all."
 
 
 def _fresh_conflicts(config: Config) -> Iterator[str]:
@@ -169,6 +191,8 @@ def label_user(config: Config) -> str:
     """The setting that asks for labels."""
     if config.negatives.mask_same_label:
         return "negatives.mask_same_label"
+    if config.train.per_class:
+        return "train.per_class"
     if config.eviction_part.traits.labels:
         return f"queue.evict={config.queue.evict}"
     return _setting_with(config, "labels") if config.objective_has("labels") else "continual.tasks"
@@ -185,7 +209,7 @@ def unused(config: Config) -> dict[str, Part]:
 
 
 def check(config: Config) -> None:
-    kinds = _data_conflicts, _method_conflicts, _memory_conflicts, _fresh_conflicts, _side_conflicts
+    kinds = _data_conflicts, _method_conflicts, _memory_conflicts, _metric_conflicts, _fresh_conflicts, _side_conflicts
     conflicts = [conflict for kind in kinds for conflict in kind(config)]
     if conflicts:
         raise MocoError("\n".join(conflicts))

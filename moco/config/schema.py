@@ -144,6 +144,14 @@ class Augment(Section):
     """Chance of a vertical flip."""
     turn: Share = 0.0
     """Chance of a turn by 0, 1, 2 or 3 quarters, each as likely. With 1, no side is up."""
+    degrees: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """Largest angle of a rotation. With the next three it makes one affine warp, after the crop."""
+    translate: Share = 0.0
+    """Largest shift along each axis, as a share of the side. What comes into view repeats the edge."""
+    zoom: Annotated[float, Field(ge=0, le=0.9)] = 0.0
+    """The image is scaled by a factor within this of 1."""
+    shear: Annotated[float, Field(ge=0, le=60)] = 0.0
+    """Largest horizontal shear, in degrees."""
     jitter: Share = 1.0
     """Chance of colour jitter: the next four, in random order."""
     brightness: Amount = 0.4
@@ -178,7 +186,7 @@ class Augment(Section):
 
 class Model(Section):
     backbone: str = "convnet16"
-    """Images: `convnet16`, `moco_v3_vit_*`, a timm or a Hugging Face name. Text: the last. `convnet1d`. `embedding`."""
+    """Images: `convnet16*`, `moco_v3_vit_*`, a timm or Hugging Face name. Text: the last. `convnet1d`. `embedding`."""
     text_backbone: str = "distilbert/distilbert-base-uncased"
     """The text tower beside an image backbone. Always starts from its published weights."""
     pretrained: bool = False
@@ -219,7 +227,7 @@ class Method(Section):
     loss: str | None = None
     """Against a queue, a bank or the batch's keys. Unset: the method's own."""
     temperature: Positive = 0.2
-    """Divides similarities. `clip` starts from it and learns it; `conpl` has none."""
+    """Divides similarities. `clip` starts from it and learns it; `conpl` and `contrastive` have none."""
     momentum: Share = 0.99
     """Share of the key encoder kept at each step. 0: there is none, and the query encoder makes keys. 1 freezes it."""
     softness: Share = 0.5
@@ -234,8 +242,8 @@ class Method(Section):
     """A stored negative's logit is multiplied by this to the power of its age."""
     loss_scale: Positive = 1.0
     """Multiplies the loss. The published SupCon recipe needs temperature / 0.07."""
-    margin: Annotated[float, Field(gt=0, lt=1)] = 0.3
-    """CPL's margin."""
+    margin: Annotated[float, Field(ge=0, lt=1)] = 0.3
+    """CPL's margin. `proxy`: taken off the true class's cosine. `contrastive`: negatives count above this cosine."""
     slope: Amount = 0.5
     """CPL's slope."""
     closeness: Amount = 0.1
@@ -255,6 +263,10 @@ class Queue(Section):
     """Which keys leave a full queue (`fifo`)."""
     mask_same_id: bool = True
     """Leave stored features of the query's own sample out of the loss."""
+    from_step: Whole = 0
+    """The store fills from the start, and is read from this step on. Until then the batch's own negatives serve."""
+    offers: Literal["both", "positives", "negatives"] = "both"
+    """What a loss with labels takes from the store. The batch's keys give the other kind."""
     delay: Annotated[int, Field(ge=0, le=65536)] = 0
     """Steps that keys wait before they count: older negatives, the same number."""
     sample: Count | None = None
@@ -314,6 +326,8 @@ class Train(Section):
     """Or end after this long. The pace is measured at the start, and saved as `steps`."""
     batch_size: Annotated[int, Field(ge=2, le=2**20)] = 128
     """The global batch, whatever the number of processes."""
+    per_class: Count | None = None
+    """Make each batch of this many samples from each of `batch_size / per_class` classes."""
     micro_batch: Count | None = None
     """Most samples in a backbone at once, in each process. The loss and gradient stay those of the whole batch."""
     optimizer: Literal["sgd", "adamw", "lamb", "lars", "muon"] = "sgd"
@@ -503,6 +517,12 @@ class Config(Section):
         return self.queue.kind == "bank"
 
     @property
+    def has_key_encoder(self) -> bool:
+        """Of a method that can store. Some have one only to fill their store."""
+        traits = self.method_part.traits
+        return not self.uses_bank and (self.stores_features or (traits.stores and not traits.one_view))
+
+    @property
     def labelled_in_batch(self) -> bool:
         return self.method_part.traits.forms and bool(self.objective_has("two_views")) and not self.stores_features
 
@@ -512,8 +532,15 @@ class Config(Section):
         return self.labelled_in_batch and self.method.momentum == 0
 
     @property
+    def takes_stored_positives(self) -> bool:
+        """By one of our own losses, which can also be told to leave them."""
+        loss = self.loss_part
+        return bool(loss and loss.traits.two_views and not loss.foreign and not self.method_part.foreign)
+
+    @property
     def uses_labels(self) -> bool:
-        return bool(self.objective_has("labels")) or self.negatives.mask_same_label or self.eviction_part.traits.labels
+        by_setting = self.negatives.mask_same_label or self.train.per_class
+        return bool(self.objective_has("labels") or by_setting or self.eviction_part.traits.labels)
 
     @property
     def refresh_budget(self) -> int:

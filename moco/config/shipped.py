@@ -49,6 +49,7 @@ _ship(
 _ship("views", "standard", "data.views.augment:Augmenter")
 
 _ship("backbone", "convnet16", "models.backbones:convnet16", input="image", channels_last=True)
+_ship("backbone", "convnet16_flat", "models.backbones:convnet16_flat", input="image", channels_last=True)
 _ship("backbone", "convnet1d", "models.backbones:convnet1d", input="series")
 _ship("backbone", "embedding", "models.backbones:embedding", input="id")
 for _name in ("small", "base", "conv_small", "conv_base"):
@@ -58,10 +59,24 @@ _ship("loss", "info_nce", "losses.infonce:moco_loss", whole=True, decays=True)
 _ship("loss", "sce", "losses.infonce:sce", whole=True, soft=True)
 _ship("loss", "supcon", "losses.adapters:supcon", whole=True, decays=True, labels=True, two_views=True)
 _ship("loss", "cpl", "losses.adapters:cpl", whole=True, decays=True, labels=True, two_views=True, cosine=True)
+_ship(
+    "loss",
+    "contrastive",
+    "losses.adapters:contrastive",
+    whole=True,
+    labels=True,
+    two_views=True,
+    cosine=True,
+    tempered=False,
+)
 _ship("loss", "conpl", "losses.adapters:conpl", whole=True, labels=True, classes=True, bank=True)
 
 for _name, _loss in (("moco", "info_nce"), ("supcon", "supcon"), ("cpl", "cpl"), ("conpl", "conpl")):
     _ship("method", _name, "methods.moco:MoCo", loss=_loss, stores=True, forms=True)
+_ship(
+    "method", "xbm", "methods.metric:CrossBatchMemory", loss="contrastive", stores=True, one_view=True, one_tower=True
+)
+_ship("method", "proxy", "methods.metric:ClassVectors", labels=True, classes=True, cosine=True, one_tower=True)
 _ship("method", "simclr", "methods.in_batch:SimCLR", one_tower=True)
 _ship("method", "moco_v3", "methods.moco_v3:MoCoV3", one_tower=True, predictor=True, probe="moco_v3")
 _ship("method", "pairs", "methods.pairs:Pairs", given=True, sides=True)

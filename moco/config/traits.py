@@ -30,6 +30,7 @@ class Traits(BaseModel):
     # Methods
     loss: str | None = None  # its default; None: it has its own, and takes no other
     stores: bool = False  # takes a store, and can swap its views
+    one_view: bool = False  # stores the view that it trains on, and has a key encoder only to fill its store
     sides: bool = False  # takes a store on either side of a pair
     both_ways: bool = False  # its second side always picks its first too
     forms: bool = False  # has a form for a bank, and one for a loss with `two_views`

@@ -17,6 +17,7 @@ class Stream(IntEnum):
     TASKS = 7
     DESCRIPTIONS = 8
     FOREIGN = 9
+    CLASSES = 10
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

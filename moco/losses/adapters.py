@@ -25,6 +25,10 @@ def cpl(queries: Tensor, keys: Any, candidates: Candidates, temperature: float, 
     return labelled.cpl(queries, candidates.queries.labels, candidates, None, temperature, margin, slope, keys=keys)
 
 
+def contrastive(queries: Tensor, keys: Any, candidates: Candidates, margin: float) -> Tensor:
+    return labelled.contrastive(queries, candidates.queries.labels, candidates, None, margin, keys=keys)
+
+
 def conpl(
     queries: Tensor, keys: Any, candidates: Candidates, classes: int, normalised: bool, closeness: float
 ) -> Tensor:

@@ -143,6 +143,7 @@ class Candidates:
     selection: Selection
     filled: Tensor | None = None  # how many rows, from the first, hold a feature; None: all
     offered: Tensor | None = None  # (K,) or (B, K): which may be negatives at all
+    as_positives: Tensor | None = None  # (K,): which may be positives, in a loss with labels; None: all
     own: Tensor | None = None  # (B,) the row that comes from the query's own place in the batch
     encoded: tuple[Tensor, Tensor] | None = None  # the step of each row's encoding (K,), and this step
     weights: Tensor | None = None  # (K,) factors on the logits of negatives
@@ -211,6 +212,34 @@ def by_cosine(
     )
 
 
+def chosen_negatives(
+    similarity: Tensor,
+    positive: Tensor,
+    candidates: Candidates,
+    excluded: Tensor | None = None,
+    weight: Tensor | float = 1.0,
+) -> Tensor:
+    """(B, K): each row's negatives, after the filters and the choice. They are logged as those of a softmax.
+
+    A row may have any number of positives. What is `excluded` is neither a positive nor a negative.
+    """
+    offered = candidates.available & ~(positive if excluded is None else positive | excluded)
+    selection, stats, similarity = candidates.selection, candidates.stats, similarity.detach()
+    positive_similarity = similarity.new_zeros(len(similarity))  # only filters by similarity and the log read it
+    if selection.needs_similarities or stats is not None:
+        positive_similarity = (similarity * positive).sum(1) / positive.sum(1).clamp_min(1)
+    filters = selection.filters(similarity, positive_similarity, candidates.queries, candidates.tags)
+    kept = selection.choose(similarity, offered, filters, candidates.priority)
+    if stats is not None:
+        counts, counted = NegativeCounts(total(offered.sum()) / world_size()), positive.any(1)
+        counts.add(filters, offered, kept, same(candidates.queries.labels, candidates.labels))
+        hardest = F.pad(similarity.masked_fill(~kept, -math.inf), (0, 1), value=-math.inf).amax(1)
+        correct = (positive_similarity > hardest) & counted
+        metrics = counts.metrics(correct, stats.labelled, positive.sum(1).clamp_min(1))
+        stats.add(metrics | {"dropped_anchors": (~counted).sum() * world_size()}, weight)
+    return kept
+
+
 def softmax_loss(
     similarity: Tensor,
     logits: Tensor,
@@ -219,21 +248,6 @@ def softmax_loss(
     excluded: Tensor | None = None,
     weight: Tensor | float = 1.0,
 ) -> Tensor:
-    """`weight` times the mean cross-entropy of `logits` (B, K), over each row's positives and chosen negatives.
-
-    A row may have any number of positives. What is `excluded` is neither a positive nor a negative.
-    """
-    offered = candidates.available & ~(positive if excluded is None else positive | excluded)
-    selection, stats, similarity = candidates.selection, candidates.stats, similarity.detach()
-    positives = positive.sum(1).clamp_min(1)
-    positive_similarity = (similarity * positive).sum(1) / positives
-    filters = selection.filters(similarity, positive_similarity, candidates.queries, candidates.tags)
-    kept = selection.choose(similarity, offered, filters, candidates.priority)
-    losses, counted = anchor_losses(logits, positive, kept)
-    if stats is not None:
-        counts = NegativeCounts(total(offered.sum()) / world_size())
-        counts.add(filters, offered, kept, same(candidates.queries.labels, candidates.labels))
-        hardest = F.pad(similarity.masked_fill(~kept, -math.inf), (0, 1), value=-math.inf).amax(1)
-        metrics = counts.metrics((positive_similarity > hardest) & counted, stats.labelled, positives)
-        stats.add(metrics | {"dropped_anchors": (~counted).sum() * world_size()}, weight)
-    return weight * candidates.mean(losses, counted)
+    """`weight` times the mean cross-entropy of `logits` (B, K), over each row's positives and chosen negatives."""
+    kept = chosen_negatives(similarity, positive, candidates, excluded, weight)
+    return weight * candidates.mean(*anchor_losses(logits, positive, kept))

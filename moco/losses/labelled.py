@@ -1,14 +1,14 @@
-"""Losses that use labels. Label −1 is unknown. Anchors without a positive are left out of the mean."""
+"""Losses that use labels. Label −1 is unknown. A softmax leaves anchors without a positive out of its mean."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moco.losses.candidates import Candidates, Tags, by_cosine, softmax_loss
+from moco.losses.candidates import Candidates, Tags, by_cosine, chosen_negatives, softmax_loss
 from moco.losses.logits import Temperature, anchor_losses, check_temperature, precise, products, same, unit
 
 
@@ -28,15 +28,26 @@ def _with_own_key(stored: Candidates) -> Candidates:
     )
 
 
+class _Pairs(NamedTuple):
+    similarity: Tensor  # (B, K)
+    positive: Tensor
+    excluded: Tensor | None  # neither positive nor negative
+    candidates: Candidates
+
+    def cross_entropy(self, logits: Tensor) -> Tensor:
+        if self.candidates.weights is not None:
+            logits = torch.where(self.positive, logits, logits * self.candidates.weights)
+        return softmax_loss(self.similarity, logits, self.positive, self.candidates, self.excluded)
+
+
 def _same_class(
     anchors: Tensor,
     labels: Tensor,
     stored: Tensor | Candidates | None,
     stored_labels: Tensor | None,
     keys: Tensor | None,
-    scores: Callable[[Tensor, Tensor], Tensor],
-) -> Tensor:
-    """Candidates of the anchor's class are its positives. `scores` makes logits of similarities and positives."""
+) -> _Pairs:
+    """Candidates of the anchor's class are its positives."""
     if not isinstance(stored, Candidates):
         if (stored is None) != (stored_labels is None):
             raise ValueError("Pass stored and stored_labels together.")
@@ -47,19 +58,18 @@ def _same_class(
         else:
             anchors, stored = by_cosine(anchors, stored.detach(), labels, stored_labels)
     similarity, positive = products(anchors, stored.features), same(labels, stored.labels)  # (B, K)
-    itself = None if stored.own is None else stored.is_own()
-    if itself is not None:
-        positive = positive & ~itself
-    elif stored.selection.same_id:  # an older feature of the anchor's own sample
+    excluded = None if stored.own is None else stored.is_own()
+    if excluded is None and stored.selection.same_id:  # an older feature of the anchor's own sample
         positive = positive & ~same(stored.queries.ids, stored.ids)
+    if stored.as_positives is not None:
+        excluded = positive & ~stored.as_positives
+    if excluded is not None:
+        positive = positive & ~excluded
     if keys is not None:
         similarity = torch.cat([(precise(anchors) * keys).sum(1, keepdim=True), similarity], 1)
         positive, stored = F.pad(positive, (1, 0), value=True), _with_own_key(stored)
-        itself = None if itself is None else F.pad(itself, (1, 0))
-    logits = scores(similarity, positive)
-    if stored.weights is not None:
-        logits = torch.where(positive, logits, logits * stored.weights)
-    return softmax_loss(similarity, logits, positive, stored, excluded=itself)
+        excluded = None if excluded is None else F.pad(excluded, (1, 0))
+    return _Pairs(similarity, positive, excluded, stored)
 
 
 def supcon(
@@ -73,7 +83,29 @@ def supcon(
 ) -> Tensor:
     """SupCon (L_out) among the anchors themselves, or against stored features. `keys` are one more positive each."""
     check_temperature(temperature)
-    return _same_class(anchors, labels, stored, stored_labels, keys, lambda similarity, _: similarity / temperature)
+    pairs = _same_class(anchors, labels, stored, stored_labels, keys)
+    return pairs.cross_entropy(pairs.similarity / temperature)
+
+
+def contrastive(
+    anchors: Tensor,
+    labels: Tensor,
+    stored: Tensor | Candidates | None = None,
+    stored_labels: Tensor | None = None,
+    margin: float = 0.5,
+    *,
+    keys: Tensor | None = None,
+) -> Tensor:
+    """XBM's loss: the sum of 1 − cosine over positives, and of the cosine over negatives where it exceeds `margin`.
+
+    It is the mean over all anchors, since one without a positive still has negatives to push away.
+    """
+    similarity, positive, excluded, stored = _same_class(anchors, labels, stored, stored_labels, keys)
+    hard = chosen_negatives(similarity, positive, stored, excluded) & (similarity > margin)
+    if stored.stats is not None:
+        stored.stats.discard("chance")
+        stored.stats.discard("dropped_anchors")
+    return (torch.where(positive, 1 - similarity, 0) + torch.where(hard, similarity, 0)).sum(1).mean()
 
 
 def margin_scores(cosine: Tensor, positive: Tensor, margin: float, slope: float) -> Tensor:
@@ -95,11 +127,8 @@ def cpl(
 ) -> Tensor:
     """CPL's margin-based loss against a bucket. `keys` are one more positive each."""
     check_temperature(temperature)
-
-    def scores(cosine: Tensor, positive: Tensor) -> Tensor:
-        return margin_scores(cosine, positive, margin, slope) / temperature
-
-    return _same_class(anchors, labels, stored, stored_labels, keys, scores)
+    pairs = _same_class(anchors, labels, stored, stored_labels, keys)
+    return pairs.cross_entropy(margin_scores(pairs.similarity, pairs.positive, margin, slope) / temperature)
 
 
 def class_means(stored: Candidates, count: int, normalise: bool = True) -> Candidates:
@@ -126,6 +155,26 @@ def similar_classes(scores: Tensor, true: Tensor, closeness: float) -> Tensor:
     return (nearest | (true_score - wrong < closeness)) & (wrong > -math.inf)
 
 
+def _require_rows(labels: Tensor, classes: Tensor | Candidates, name: str) -> None:
+    if isinstance(classes, Tensor) and not torch.compiler.is_compiling() and labels.max() >= len(classes):
+        raise ValueError(f"Label {int(labels.max())} has no row among the {len(classes)} {name}. Count from 0.")
+
+
+def cosface(
+    anchors: Tensor, labels: Tensor, vectors: Tensor | Candidates, temperature: Temperature, margin: float = 0.1
+) -> Tensor:
+    """Cross-entropy over cosines to learnt class vectors, less `margin` for the true class. Row c is label c's."""
+    check_temperature(temperature)
+    _require_rows(labels, vectors, "class vectors")
+    anchors, classes = by_cosine(anchors, vectors)
+    cosines, true = products(anchors, classes.features), same(labels, classes.rows)  # (B, C)
+    logits = (cosines - margin * true) / temperature
+    if classes.stats is not None:
+        equal = F.cross_entropy(-margin * true / temperature, labels)  # the loss if all cosines were equal
+        classes.stats.add({"chance": equal, **_class_metrics(cosines, true, ~true)})
+    return classes.mean(F.cross_entropy(logits, labels, ignore_index=-1, reduction="none"), labels >= 0)
+
+
 def conpl(
     anchors: Tensor, labels: Tensor, prototypes: Tensor | Candidates, closeness: float = 0.1, *, overall: bool = False
 ) -> Tensor:
@@ -133,8 +182,7 @@ def conpl(
 
     `overall` adds the cross-entropy over all classes, as ConPL trains.
     """
-    if isinstance(prototypes, Tensor) and not torch.compiler.is_compiling() and labels.max() >= len(prototypes):
-        raise ValueError(f"Label {int(labels.max())} has no row among the {len(prototypes)} prototypes. Count from 0.")
+    _require_rows(labels, prototypes, "prototypes")
     anchors, classes = by_cosine(anchors, prototypes.detach() if isinstance(prototypes, Tensor) else prototypes)
     scores, known = products(anchors, classes.features), classes.available  # (B, C), (C,)
     true, ranked = same(labels, classes.rows) & known, scores.detach().masked_fill(~known, -math.inf)

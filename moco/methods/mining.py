@@ -36,6 +36,10 @@ class MinedIndex(QueueStore):
 
     def update(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> None:
         super().update(batch, queries, keys)
+        if not self.has_started(batch):
+            batch.held[self] = self._none(batch)
+            batch.store_metrics.append({"mined": 0})
+            return
         bucket = self.bucket
         slots = self._distinct(self._offered, batch, skip_batch=keys is not None)
         positives = bucket.lookup(batch.plan.ids[batch.mine]) if keys is None else keys

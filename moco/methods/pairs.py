@@ -84,7 +84,7 @@ class TwoSided(Method):
         priorities = {}
         for side, views in self._views_of.items():
             store = self._store_of.get(side)
-            stored = 0 if store is None else store.sample or store.bucket.size
+            stored = 0 if store is None or plan.step < store.from_step else store.sample or store.bucket.size
             priorities[side] = self.contrast.priority(plan.step, len(views) * len(plan.ids) + stored)
         return {"third": np.full_like(plan.content, -1) if plan.third is None else plan.third, "priorities": priorities}
 

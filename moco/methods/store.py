@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moco.data.draws import Stream, permutation
@@ -48,6 +49,7 @@ class StorePlan:
     sample: Array = None  # the entries that `queue.sample` offers
     filled: Array = None  # how many of the offered rows hold a key; None: all
     size: Array = None  # how many keys the whole store holds, on logged steps
+    started: bool = True  # whether the step has reached `queue.from_step`
 
 
 class Store(nn.Module):
@@ -103,6 +105,7 @@ class QueueStore(Store):
 
     A step is offered `sample` of the entries, and their logits shrink by `decay` for each step of age. Drift is
     measured on `groups` BatchNorm groups when `schedule` says. `content` gives equal samples one id, for masking.
+    Nothing is offered before `from_step`. `offers` may limit the entries to being positives, or negatives.
     """
 
     def __init__(
@@ -118,11 +121,14 @@ class QueueStore(Store):
         schedule: MeasuringSchedule,
         groups: int = 8,
         content: Tensor | None = None,
+        from_step: int = 0,
+        offers: str = "both",
     ) -> None:
         super().__init__(contrast)
         self.bucket, self.refresher, self.views, self.eviction = bucket, refresher, views, eviction
         self.sample = sample if sample and sample < bucket.size else None
         self.decay, self.schedule, self.groups = decay, schedule, groups
+        self.from_step, self.offers = from_step, offers
         # One more row, so that the id −1 of an empty slot maps to −1.
         self.content = None if content is None else torch.cat([content, torch.full_like(content[:1], -1)])
         self.measuring, self._ever_enqueued = Stopwatch(bucket.device), False
@@ -142,7 +148,34 @@ class QueueStore(Store):
             own = matches(batch.ids, self.bucket.tags[0, self.bucket.waiting :]).float().mean()
             batch.store_metrics.append(metrics | {"own_sample_share": own / planned.size})
 
+    def has_started(self, batch: Batch) -> bool:
+        return batch.store_plans[self].started
+
     def candidates(self, batch: Batch, keys: Any) -> Candidates:
+        if not self.has_started(batch):
+            return self._none(batch) if keys is None else super().candidates(batch, keys)
+        stored = self._stored(batch)
+        return stored if self.offers == "both" else self._in_one_role(batch, stored, batch.all_rows(keys))
+
+    def _none(self, batch: Batch) -> Candidates:
+        return self.contrast.candidates(batch, self.bucket.features[:0], batch.tags[:0])
+
+    def _in_one_role(self, batch: Batch, stored: Candidates, keys: Tensor) -> Candidates:
+        """The batch's keys come first, and take the other role."""
+        count = len(keys)
+        is_stored = torch.arange(count + len(stored.labels), device=keys.device) >= count
+        as_positives = is_stored if self.offers == "positives" else ~is_stored
+        return self.contrast.candidates(
+            batch,
+            torch.cat([keys, stored.features]),
+            batch.tags + stored.tags,
+            filled=None if stored.filled is None else stored.filled + count,
+            offered=~as_positives,
+            as_positives=as_positives,
+            weights=None if stored.weights is None else F.pad(stored.weights, (count, 0), value=1),
+        ).without_own_sample()
+
+    def _stored(self, batch: Batch) -> Candidates:
         bucket, planned = self.bucket, batch.store_plans[self]
         offered = slice(bucket.waiting, None)  # the rows before wait out `queue.delay`
         features, tags = bucket.features[offered], bucket.tags[:, offered]  # tags: id, label and step of encoding
@@ -241,6 +274,8 @@ class QueueStore(Store):
             filled=np.array(count) if count < width else None,
             size=np.array(max(1, len(bucket))) if plan.logged else None,
         )
+        if plan.step < self.from_step:
+            planned.priority, planned.started = super().plan(plan).priority, False
         if plan.shuffles:
             planned.order = np.concatenate([order + index * size for index, order in enumerate(orders)])
         if self.sample:

@@ -1,5 +1,6 @@
 """Backbones: each maps one view of a batch to features (N, F)."""
 
+import math
 from collections.abc import Mapping
 from copy import deepcopy
 from types import SimpleNamespace
@@ -24,6 +25,11 @@ class Pool(nn.Module):
         return maps.movedim(1, -1).flatten(1, -2).mean(1)
 
 
+class Flatten(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.movedim(1, -1).flatten(1)  # channels last, which needs no copy
+
+
 class RowConv(nn.Conv1d):
     """`Conv1d` on an image of one row, since only images have the faster channels-last layout.
 
@@ -45,6 +51,14 @@ def convnet(channels: int, conv: Any, norm: Any, kernel: int) -> nn.Sequential:
 
 def convnet16(channels: int) -> nn.Module:
     return convnet(channels, nn.Conv2d, nn.BatchNorm2d, 3)
+
+
+def convnet16_flat(channels: int, size: int) -> nn.Module:
+    """A linear layer over the last map takes the place of pooling, so that a feature knows where a stroke is."""
+    convolutions = convnet(channels, nn.Conv2d, nn.BatchNorm2d, 3)[:-1]
+    return nn.Sequential(
+        *convolutions, Flatten(), nn.Linear(128 * math.ceil(size / 8) ** 2, 128, bias=False), nn.BatchNorm1d(128)
+    )
 
 
 def convnet1d(channels: int) -> nn.Module:

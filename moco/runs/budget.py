@@ -87,20 +87,26 @@ def _find_pace(
     def pace_of(chosen: Settings) -> Settings:
         return {key: value for key, value in chosen.items() if key.startswith(_CHANGE_THE_PACE)}
 
+    def costs_under(settings: Settings, seconds: float) -> Costs:
+        trial = applied(config, settings, source)
+        trainer = _build_trial(trial, source, device, job)
+        with quietly(), explaining_memory(trainer.learner):
+            return time_steps(trainer, seconds, trial.staleness.every)
+
     # The first round only finds the order of magnitude. A GPU idles at a small batch, and a CPU is slow at a large one.
     chosen, steps = choice(_LONG_RUN if device.type == "cuda" else 0), 1
     for turn in range(_ROUNDS):
         # The length decides whether images are cached and steps are compiled.
-        trial = applied(config, chosen | {"train.steps": steps} | ({} if turn else {"staleness.every": 0}), source)
-        trainer = _build_trial(trial, source, device, job)
-        with quietly(), explaining_memory(trainer.learner):
-            costs = time_steps(trainer, timed if turn else timed / 3, trial.staleness.every)
-        del trainer
-        samples, timed_with = costs.steps_in(seconds) * trial.train.batch_size, pace_of(chosen)
+        trial = chosen | {"train.steps": steps, "queue.from_step": 0} | ({} if turn else {"staleness.every": 0})
+        costs = costs_under(trial, timed if turn else timed / 3)
+        samples, timed_with = costs.steps_in(seconds) * amend(config, trial).train.batch_size, pace_of(chosen)
         chosen = choice(samples)
         steps = max(1, samples // amend(config, chosen).train.batch_size)
         if turn and pace_of(chosen) == timed_with:
             break
+    if config.queue.from_step:
+        early = costs_under(trial | {"queue.from_step": _LONG_RUN, "staleness.every": 0}, timed / 2)
+        costs = replace(costs, early_steps=config.queue.from_step, early_step=early.step)
     return timed_with, costs
 
 

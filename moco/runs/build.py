@@ -111,7 +111,8 @@ def _check_views(
             f"{config.method_part} takes views {sorted(taken)}, and only {count} are made, from 0. "
             "For more, set augment.views to a part that makes them."
         )
-    has_queue = config.method_part.traits.stores and config.stores_features and not config.uses_bank
+    traits = config.method_part.traits
+    has_queue = traits.stores and not traits.one_view and config.stores_features and not config.uses_bank
     if has_queue and 1 not in method.key_views:
         raise MocoError(f"{config.method_part} takes `store`, which holds view 1's keys. Put 1 in its `key_views`.")
     unused = [view for view in range(2, len(shapes)) if view not in taken]
@@ -221,7 +222,7 @@ def build_trainer(
         else []
     )
     pools = [task.pool for task in tasks] or [np.arange(source.size)]
-    order = Order(pools, train.batch_size, config.seed, train.epochs, train.steps)
+    order = Order(pools, train.batch_size, config.seed, train.epochs, train.steps, source.labels, train.per_class)
     evaluator = ContinualEvaluator(config, source, device, tasks, order) if tasks else Evaluator(config, source, device)
     encoder = build_encoder(config, source.inputs, device, initialise=not saved)
     if config.model.whiten and not saved:

@@ -73,7 +73,7 @@ class Parts:
         if config.negatives.fresh:  # the store has chosen, and the loss only filters
             selection = replace(selection, count=None, mined=False, skip=0)
         half = self.encoder.normalise and self.encoder.dtype != torch.float32
-        own_key = self.labelled and not self._bank and not config.two_views
+        own_key = self.labelled and not (self._bank or config.two_views or config.method_part.traits.one_view)
         return Contrast(selection, config.method.loss_scale, config.seed, half, extra_columns=int(own_key))
 
     @cached_property
@@ -132,6 +132,8 @@ class Parts:
             schedule=MeasuringSchedule(config.staleness.every, self.steps, config.refresh.every if policy else 1),
             groups=config.staleness.groups,
             content=None if planner.content is None else upload(planner.content, self.device),
+            from_step=queue.from_step,
+            offers=queue.offers,
         )
 
     def _warn_of_repeats(self) -> None:
@@ -152,6 +154,8 @@ class Parts:
         self._warn_of_repeats()
         if self._bank:
             return self._store((0,), self.encoder, shuffled=False)
+        if self._config.method_part.traits.one_view:
+            return self._store((0,), self.key_encoder.encoder, shuffled=self.momentum > 0)
         views = (0, 1) if self.symmetric and self.swapped is None else (1,)
         if len(views) == 2 and len(set(view_shapes(self._planner.source)[:2])) > 1:
             raise MocoError("method.symmetric stores the first two views in one queue, so they must have one size.")

@@ -58,9 +58,7 @@ def explaining_memory(learner: Learner) -> Iterator[None]:
         traceback.clear_frames(error.__traceback__)
         learner.optimizer.inner.zero_grad()
         rows = micro_batch_that_fits(learner)
-        advice = (
-            "No train.micro_batch fits either. Lower model.bn_group, data.size, train.batch_size or the store's size."
-        )
+        advice = "No train.micro_batch fits either. Lower model.bn_group, data.size or train.batch_size, or store less."
         if rows:
             advice = f"Add train.micro_batch={rows}, which fitted in a trial and leaves the result as it is."
         raise MocoError(f"Out of memory. {advice}\n{first_line(error)}") from error

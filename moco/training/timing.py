@@ -26,11 +26,14 @@ class Costs:
     checkpoint: float
     measure_every: int
     checkpoint_every: int
+    early_steps: int = 0  # that come before a store is read
+    early_step: float = 0.0
 
     def of_run(self, steps: int) -> float:
         measuring = MeasuringSchedule(self.measure_every, steps).count * self.measurement
         saving = (2 + steps // self.checkpoint_every) * self.checkpoint
-        return self.first_step + steps * self.step + measuring + saving
+        early = min(steps, self.early_steps)
+        return self.first_step + early * self.early_step + (steps - early) * self.step + measuring + saving
 
     def steps_in(self, seconds: float) -> int:
         """The most that fit, and at least one."""

@@ -11,7 +11,7 @@ from moco.config.schema import Augment
 from moco.data.draws import hashed, uniform
 from moco.data.spec import ImageSpec
 from moco.data.views import ops
-from moco.data.views.augment import Augmenter, draw_boxes, draw_colours
+from moco.data.views.augment import Augmenter, draw_boxes, draw_colours, draw_warps, warp_matrices
 from tests.helpers import config
 
 SEEDS = hashed(np.arange(24))
@@ -51,6 +51,34 @@ def test_boxes_are_distributed_as_torchvisions(shape):
     )
     ours = draw_boxes(hashed(np.arange(1000)), *shape, EVERYTHING)
     assert all(ks_2samp(ours[:, i], theirs[:, i], method="asymp").pvalue > 1e-3 for i in range(4))
+
+
+@pytest.mark.parametrize(("angle", "shift", "scale", "shear"), [(25, (2, -1), 1.2, 0), (-70, (0, 3), 0.8, 15)])
+def test_a_warp_matches_torchvision_inside_the_image(images, angle, shift, scale, shear):
+    images = images[..., :20]
+    drawn = np.radians([angle]), np.array([shift]) / 20, np.array([scale]), np.radians([shear])
+    ours = apply([(ops.warp, warp_matrices(*drawn).repeat(len(images), 0))], images)
+    theirs, inside = (
+        tv.affine(some, angle, shift, scale, [shear, 0], tv.InterpolationMode.BILINEAR)
+        for some in (images, torch.ones_like(images))
+    )
+    assert (inside > 0.9999).float().mean() > 0.4
+    torch.testing.assert_close(ours[inside > 0.9999], theirs[inside > 0.9999], atol=2e-4, rtol=0)
+
+
+def test_warps_fill_their_limits():
+    def drawn(**limits):
+        return draw_warps(hashed(np.arange(2000)), Augment(**limits))[0][1]
+
+    found = {
+        (-30, 30): np.degrees(np.arcsin(drawn(degrees=30)[:, 1])),
+        (-0.2, 0.2): drawn(translate=0.2)[:, 5] / 2,
+        (0.7, 1.3): 1 / drawn(zoom=0.3)[:, 0],
+        (-10, 10): np.degrees(np.arctan(drawn(shear=10)[:, 1])),
+    }
+    for limits, values in found.items():
+        assert ks_2samp(values, np.linspace(*limits, 2000), method="asymp").pvalue > 1e-3
+    assert not draw_warps(SEEDS, Augment())
 
 
 def test_hue_matches_torchvision(images):

@@ -32,6 +32,7 @@ V2 = {"jitter": 0.8, "saturation": 0.4, "hue": 0.1, "grey": 0.2, "blur": 0.5}
         (NONE | {"grey": 0.5}, 0.8),
         (NONE | {"hue": 0.5}, 0.51),
         (NONE | {"blur": 0.5}, 1),
+        (NONE | {"degrees": 30, "translate": 0.2, "zoom": 0.3, "shear": 20}, 8),  # OpenCV places to 1/32 of a pixel
         (V2, 4),  # six roundings, which later blends enlarge
     ],
 )

@@ -13,8 +13,9 @@ from moco.commands.main import main
 from moco.runs.folder import RunFolder
 from moco.runs.train import train
 from moco.studies.ablation.conclusion import UNTRAINED, Conclusion, equal_time
-from moco.studies.ablation.controls import Name, controls
+from moco.studies.ablation.controls import RIVALS, Name, controls
 from moco.studies.sweep import launch
+from moco.studies.sweep.survey import Found
 from moco.studies.verdicts import Scores
 from tests.helpers import config, refused, take_steps, trainer, words
 from tests.methods.cases import CASES
@@ -56,6 +57,27 @@ def test_supcons_arms_that_differ_in_momentum_differ_in_nothing_else():
     plain, momentum, two_views = first.values()
     assert (plain["negatives"], plain["loss"]) == (momentum["negatives"], momentum["loss"])  # before any update
     assert two_views["negatives"] == pytest.approx(2 * plain["negatives"], rel=0.01)
+
+
+def test_a_labelled_recipe_meets_its_rivals_on_as_many_samples():
+    layers = TINY, "method.name=xbm method.loss=supcon train.steps=16"
+    found = controls(config(*layers), Found("validation", "", samples=256, classes=10))
+    assert Name.MOMENTUM not in found and Name.EXACT_PLAIN in found
+    balanced, large, vectors = (found[name].config for name in RIVALS)
+    assert (balanced.train.per_class, vectors.method.name) == (4, "proxy")
+    assert (large.train.batch_size, large.train.per_class, large.train.micro_batch) == (128, 16, 16)
+    for name in (*RIVALS, Name.POSITIVES, Name.NEGATIVES):
+        train = found[name].config.train
+        assert train.steps * train.batch_size == 256
+        assert math.isfinite(take_steps(trainer(*layers, found[name].variant), 2)[-1]["loss"])
+    assert not {*RIVALS, Name.POSITIVES} & controls(config(TINY)).keys()
+
+
+def test_the_paragraph_tells_stored_positives_from_stored_negatives_and_names_the_rivals():
+    arms = {Name.NEGATIVES: (2, 0, 1.6), Name.POSITIVES: (4, 2, 3.6), Name.CLASS_VECTORS: (9, 1, 4)}
+    text = paragraph(GAINS | arms, recipe="method.name=supcon")
+    assert "stored positives in place of the batch's: +3.00" in text
+    assert "stored negatives in place of the batch's: +1.00" in text and 'against "no store, class vectors"' in text
 
 
 def paragraph(gains, time_shares=None, seeds=3, recipe=""):

@@ -56,6 +56,17 @@ def test_the_whole_run_ends_with_its_budget(case, clock):
     assert clock.now == pytest.approx(60, rel=0.04)
 
 
+def test_steps_before_a_late_start_count_at_their_own_pace(clock, monkeypatch):
+    step = Learner.step
+
+    def slower_once_started(learner, plan):
+        clock.now += 0.3 * (plan.step >= learner.method.store.from_step)
+        return step(learner, plan)
+
+    monkeypatch.setattr(Learner, "step", slower_once_started)
+    assert run(TIMED, "queue.from_step=60")["steps"] > 90 and clock.now == pytest.approx(60, rel=0.04)
+
+
 def test_the_evaluation_that_was_timed_is_the_runs_first(clock):
     timed = run(TIMED, "eval.metrics=knn eval.during=1 out=timed")
     assert clock.evaluations == 3

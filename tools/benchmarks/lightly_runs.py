@@ -106,7 +106,7 @@ def training_images(source: Any) -> list[Image.Image]:
     return [_shrunk(source.images.image(row), side) for row in range(source.size)]
 
 
-def _rate(peak: float, done: float) -> float:
+def warm_cosine(peak: float, done: float) -> float:
     """A linear warm-up and a cosine, by the share of the time that is `done`."""
     if done < _WARM_UP:
         return peak * done / _WARM_UP
@@ -129,7 +129,7 @@ def train_rival(
         loader = DataLoader(views, rival.batch, True, drop_last=True, num_workers=workers, **forked)
         batches, began = itertools.chain.from_iterable(itertools.repeat(loader)), time.perf_counter()
         while (spent := time.perf_counter() - began) < seconds:
-            optimizer.param_groups[0]["lr"] = _rate(rival.lr, spent / seconds)
+            optimizer.param_groups[0]["lr"] = warm_cosine(rival.lr, spent / seconds)
             batch = [view.to(device, memory_format=torch.channels_last) for view in next(batches)]
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                 loss = model(batch)

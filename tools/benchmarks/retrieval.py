@@ -5,9 +5,7 @@ python -m tools.benchmarks.retrieval DIR --split val "st batch=128 lr=1e-3" "moc
 
 import argparse
 import importlib
-import multiprocessing
-import statistics
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +14,11 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer
 
 from moco.system.device import peak_memory_mb
-from tools.benchmarks.retrievers import CPU, MAX_TOKENS, TRAINERS, Clock, Task
+from tools.benchmarks.clocked import CPU, Clock, compare, parse
+from tools.benchmarks.retrievers import MAX_TOKENS, TRAINERS, Task
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
+COLUMNS = {"Recall@1 (seeds)": ".1f", "Recall@10": ".1f", "Epochs": ".2f", "CPU seconds": ".0f", "Peak MB": ".0f"}
 
 
 @torch.no_grad()
@@ -41,47 +41,22 @@ def recalls(model: Any, tokenizer: Any, pairs: list[tuple[str, str]]) -> list[fl
     return [100 * hits[:, :cut].any(1).float().mean().item() for cut in (1, 10)]
 
 
-def contend(contender: str, task: Task, split: str, seconds: float) -> list[float]:
+def contend(options: argparse.Namespace, side: str, words: list[str], seed: int, seconds: float) -> list[float]:
     """The clock covers loading the model, reading and tokenising the data, mining and training."""
-    side, *words = contender.split()
-    share = float(words.pop(0).removeprefix("time=")) if words and words[0].startswith("time=") else 1.0
-    torch.manual_seed(task.seed)
-    clock = Clock(share * seconds)
+    task, clock = Task(options.root, options.model, seed), Clock(seconds)
     model, met = TRAINERS[side](task, clock, words)
     cost = [met / len(task.pairs("train")), clock.elapsed(), peak_memory_mb(CPU)]
-    return [*recalls(model, AutoTokenizer.from_pretrained(task.model), task.pairs(split)), *cost]
-
-
-def row(contender: str, results: list[list[float]]) -> str:
-    first, tenth, epochs, seconds, memory = map(statistics.fmean, zip(*results))
-    each = ", ".join(f"{result[0]:.1f}" for result in results)
-    return f"| `{contender}` | {first:.1f} ({each}) | {tenth:.1f} | {epochs:.2f} | {seconds:.0f} | {memory:.0f} |"
+    return [*recalls(model, AutoTokenizer.from_pretrained(task.model), task.pairs(options.split)), *cost]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("root", type=Path, help="holds train.jsonl, val.jsonl and test.jsonl, with text and second")
-    parser.add_argument("contenders", nargs="+", help="moco or st, then perhaps time=SHARE, then its settings")
     parser.add_argument("--model", default=MODEL, help="a transformer that is to be pooled by its mean")
-    parser.add_argument("--split", default="val", choices=["val", "test"])
-    parser.add_argument("--seconds", type=float, default=50)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
-    if not all(words.split() and words.split()[0] in TRAINERS for words in options.contenders) or options.seeds < 1:
-        parser.error(f"each contender begins with {' or '.join(TRAINERS)}, and needs a seed")
-    torch.set_num_threads(1)
-    # Each run is forked from here, so that all start with the same imports and none pays for them.
+    options = parse(parser, TRAINERS, seconds=50)
     for module in ("datasets", "sentence_transformers.sentence_transformer.trainer", "moco.data.sources.text"):
         importlib.import_module(module)
-    print("| Contender | Recall@1 (seeds) | Recall@10 | Epochs | CPU seconds | Peak MB |\n" + "| --- " * 6 + "|")
-    results: dict[str, list[list[float]]] = {contender: [] for contender in options.contenders}
-    for seed in range(options.seeds):  # contenders take turns, so that a machine's moods fall on all
-        for contender, found in results.items():
-            task = Task(options.root, options.model, seed)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-                found.append(process.submit(contend, contender, task, options.split, options.seconds).result())
-            if seed == options.seeds - 1:
-                print(row(contender, found), flush=True)
+    compare(partial(contend, options), options, COLUMNS)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,31 +10,12 @@ import torch
 
 from moco.config import recipes
 from moco.config.parse import from_words
-from moco.distributed.job import Job
-from moco.runs.build import build_trainer, with_precision
+from moco.runs.build import with_precision
 from moco.system.device import choose_precision, tune_process
-from moco.training.schedule import rates
+from tools.benchmarks.clocked import CPU, ENDLESS, Clock, rival_of, train_until
 
-CPU = torch.device("cpu")
 MAX_TOKENS = 128
 WARM_UP = 0.1
-_ENDLESS = 10**7  # steps
-
-
-class Clock:
-    """CPU seconds from its making. The schedule spans what is left of them at the first step."""
-
-    def __init__(self, seconds: float) -> None:
-        self.began, self.seconds, self._first = time.process_time(), seconds, None
-
-    def elapsed(self) -> float:
-        return time.process_time() - self.began
-
-    def progress(self) -> float:
-        now = self.elapsed()
-        if self._first is None:
-            self._first = now
-        return min(1.0, (now - self._first) / (self.seconds - self._first)) if now < self.seconds else 1.0
 
 
 @dataclass(frozen=True)
@@ -55,15 +35,8 @@ def ours(task: Task, clock: Clock, words: list[str]) -> tuple[Any, int]:
     fixed |= {"data.max_tokens": MAX_TOKENS, "train.epochs": 1, "train.warmup_epochs": WARM_UP, "eval.metrics": []}
     config = with_precision(recipes.load("retrieval", fixed | from_words(words)), CPU)
     tune_process(CPU, config.train.precision)
-    learner = build_trainer(config, CPU, Job()).learner
-    stage = learner.planner.order.stage(0)
-    learner.rate = lambda step: rates(config.train, stage, clock.progress() * len(stage.steps))
-    for plan in learner.plans(range(_ENDLESS)):
-        if clock.progress() == 1:
-            break
-        plan.logged = (plan.step + 1) % config.train.log_every == 0 or learner.method.measures(plan.step)
-        learner.step(plan)
-    return learner.method.encoder.tower(0).backbone.model, plan.step * len(plan.ids)
+    encoder, met = train_until(config, clock)
+    return encoder.tower(0).backbone.model, met
 
 
 @dataclass(frozen=True)
@@ -80,12 +53,6 @@ class Rival:
     skip: int = 0
     no_duplicates: int = 1
 
-    @classmethod
-    def of(cls, words: list[str]) -> "Rival":
-        given = dict(word.split("=") for word in words)
-        mine_at = tuple(float(share) for share in given.pop("mine_at", "").split(",") if share)
-        return cls(mine_at=mine_at, **{name: type(getattr(cls, name))(value) for name, value in given.items()})
-
 
 def theirs(task: Task, clock: Clock, words: list[str]) -> tuple[Any, int]:
     """The same from MultipleNegativesRankingLoss in its own trainer. `words` set the fields of `Rival`."""
@@ -94,7 +61,7 @@ def theirs(task: Task, clock: Clock, words: list[str]) -> tuple[Any, int]:
     from sentence_transformers.sentence_transformer import losses
     from transformers import PrinterCallback, TrainerCallback
 
-    rival, met = Rival.of(words), 0
+    rival, met = rival_of(Rival, words), 0
     tune_process(CPU, precision := choose_precision("auto", CPU))  # our allocator settings help any trainer
     model = st.SentenceTransformer(task.model, device="cpu")
     model.max_seq_length = MAX_TOKENS
@@ -125,7 +92,7 @@ def theirs(task: Task, clock: Clock, words: list[str]) -> tuple[Any, int]:
         with tempfile.TemporaryDirectory() as folder:
             settings = st.SentenceTransformerTrainingArguments(
                 folder,
-                max_steps=_ENDLESS,
+                max_steps=ENDLESS,
                 per_device_train_batch_size=rival.batch,
                 batch_sampler="no_duplicates" if rival.no_duplicates else "batch_sampler",
                 seed=task.seed + 1000 * stage,

@@ -91,6 +91,22 @@ def draw_turns(seeds: np.ndarray, augment: Augment) -> Steps:
     return [(ops.orient, np.stack([quarters % 2, down, quarters >= 2], 1))]
 
 
+def warp_matrices(angle: np.ndarray, shift: np.ndarray, scale: np.ndarray, shear: np.ndarray) -> np.ndarray:
+    """(N, 6) for `ops.warp`: the inverse of a shear, a scaling, a rotation and then a `shift` (N, 2), in sides."""
+    cos, sin, slant = np.cos(angle), np.sin(angle), np.tan(shear)
+    inverse = np.stack([cos - slant * sin, sin + slant * cos, -sin, cos], 1).reshape(-1, 2, 2) / scale[:, None, None]
+    return np.concatenate([inverse, -2 * inverse @ shift[..., None]], 2).reshape(-1, 6)
+
+
+def draw_warps(seeds: np.ndarray, augment: Augment) -> Steps:
+    """Distributed as torchvision's RandomAffine, except that shifts are not rounded to pixels."""
+    limits = [math.radians(augment.degrees), *[augment.translate] * 2, augment.zoom, math.radians(augment.shear)]
+    if not any(limits):
+        return []
+    draws = (2 * uniform(hashed(seeds, 4), 5) - 1) * limits
+    return [(ops.warp, warp_matrices(draws[:, 0], draws[:, 1:3], 1 + draws[:, 3], draws[:, 4]))]
+
+
 def draw_colours(seeds: np.ndarray, augment: Augment, view: int, channels: int, size: int) -> Steps:
     draws, strength = uniform(hashed(seeds, 1), 13), augment.strength[view]
     if not strength:
@@ -148,13 +164,20 @@ class Augmenter:
         self._widths = [[values.size for _, values in steps] for steps in one]
 
     def _steps(self, seeds: np.ndarray, view: int) -> Steps:
-        return draw_turns(seeds, self.augment) + draw_colours(seeds, self.augment, view, self.channels, self.size)
+        geometry = draw_turns(seeds, self.augment) + draw_warps(seeds, self.augment)
+        return geometry + draw_colours(seeds, self.augment, view, self.channels, self.size)
+
+    def _crops(self, shape: Sequence[int]) -> bool:
+        """Whether a crop of images of this shape can change them."""
+        augment = self.augment
+        return tuple(shape) != (self.size, self.size) or augment.crop < 1 or bool(augment.flip or augment.aspect)
 
     def draw(self, seeds: np.ndarray, view: int, shape: Sequence[int] | None = None) -> np.ndarray:
         """A row of parameters for each seed. With the images' (height, width), it ends in a crop's."""
         columns = [values for _, values in self._steps(seeds, view)]
-        anywhere = self.spec.crops == "anywhere"
-        boxes = draw_boxes(seeds, shape[0], shape[1], self.augment, anywhere) if shape else np.empty((len(seeds), 0))
+        boxes = np.empty((len(seeds), 0))
+        if shape and self._crops(shape):
+            boxes = draw_boxes(seeds, shape[0], shape[1], self.augment, self.spec.crops == "anywhere")
         return np.column_stack([*columns, boxes]).astype(np.float32)
 
     def steps(self, table: Tensor, view: int) -> list[tuple[Any, Tensor]]:

@@ -34,6 +34,13 @@ def orient(image: np.ndarray, chosen: list[float]) -> np.ndarray:
     return cv2.flip(image, -1 if down and across else int(across)) if down or across else image
 
 
+def warp(image: np.ndarray, matrix: list[float]) -> np.ndarray:
+    side, in_pixels = len(image), np.reshape(matrix, (2, 3))
+    in_pixels[:, 2] = in_pixels[:, 2] * side / 2 + (1 - in_pixels[:, :2].sum(1)) * (side - 1) / 2
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(image, in_pixels, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+
 def blend(image: np.ndarray, weights: list[float]) -> np.ndarray:
     own, greyed, flat = weights
     if (own, greyed, flat) == (1, 0, 0):
@@ -66,6 +73,7 @@ def solarise(image: np.ndarray, chosen: list[float]) -> np.ndarray:
 
 _FOR: dict[Any, Callable[[np.ndarray, list[float]], np.ndarray]] = {
     ops.orient: orient,
+    ops.warp: warp,
     ops.blend: blend,
     ops.shift_hue: shift_hue,
     ops.blur: blur,

@@ -42,6 +42,15 @@ def orient(images: Tensor, chosen: Tensor) -> Tensor:
     return torch.where(across, images.flip(3), images)
 
 
+def warp(images: Tensor, matrices: Tensor) -> Tensor:
+    """Bilinear, with repeated edges. `matrices` (N, 6, 1, 1) take the output's (x, y, 1) to the input, in −1 to 1."""
+    count, _, height, width = images.shape
+    across, down = ((torch.arange(side, device=images.device) * 2 + 1) / side - 1 for side in (width, height))
+    by_x, by_y, shift = matrices.reshape(count, 2, 3, 1, 1).unbind(2)
+    grid = (by_x * across + shift) + by_y * down[:, None]  # (N, 2, H, W)
+    return F.grid_sample(images, grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False)
+
+
 def luminance(images: Tensor) -> Tensor:
     """Bands that are not RGB are each their own grey."""
     if images.shape[1] != 3:

@@ -14,7 +14,7 @@ from moco.errors import MocoError
 from moco.runs.folder import Row
 from moco.runs.scores import configured_scores
 from moco.studies.ablation.conclusion import UNTRAINED, Conclusion, equal_time
-from moco.studies.ablation.controls import Control, Name, controls
+from moco.studies.ablation.controls import RIVALS, Control, Name, controls
 from moco.studies.report.files import ABLATION, report_files
 from moco.studies.report.results import read_manifest
 from moco.studies.report.study import Arm, Study
@@ -25,7 +25,7 @@ from moco.studies.sweep.survey import Survey
 
 log = logging.getLogger("moco")
 _SAME_TIME = 0.03  # a control whose pace is this near the recipe's has had equal time already
-_WITHOUT_STORE = (Name.PLAIN, Name.MOMENTUM, Name.TWO_VIEWS)
+_WITHOUT_STORE = (Name.PLAIN, Name.MOMENTUM, Name.TWO_VIEWS, *RIVALS)
 
 
 def _read_recipe(first: str | None, words: Sequence[str], metric: str | None) -> tuple[Grid, Config]:
@@ -134,7 +134,7 @@ def ablate(first: str | None, words: Sequence[str], options: argparse.Namespace)
     survey = Survey()
     grid, kept = _decided(grid, config, options, survey)
     config = recipes.load(None, next(grid.combinations()))
-    planned = controls(config)
+    planned = controls(config, survey.on_split(config, "validation") if config.uses_labels else None)
     variants: dict[str, str] = {name: control.variant for name, control in planned.items()}
     _, trials = plan(_with_variants(grid, variants), options.nproc or 1)
     _announce(planned, len({trial.config.seed for trial in trials}))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from moco.config.schema import Config
 from moco.runs.scores import known_scores
-from moco.studies.ablation.controls import Name, has_momentum
+from moco.studies.ablation.controls import RIVALS, Name, has_momentum
 from moco.studies.naming import listed
 from moco.studies.verdicts import Difference, Scores, Verdict, difference
 
@@ -37,7 +37,7 @@ class Conclusion:
         elif has_momentum(self.config):
             parts["momentum"] = [(Name.MOMENTUM, Name.PLAIN)]
             small_store = Name.EXACT, Name.MOMENTUM
-        # A loss with labels takes its positives from the store too, and no control thins the negatives alone.
+        # A loss with labels takes its positives from the store too. `checks` tells the two apart.
         stored = "negatives and stored positives" if self.config.objective_has("labels") else "negatives"
         parts[f"the count of {stored}"] = [small_store, (Name.RECIPE, Name.FEWER)]
         staleness = "staleness, with a bank in place of a queue" if self.config.uses_bank else "staleness"
@@ -49,6 +49,8 @@ class Conclusion:
             "fresher negatives at the same count": (Name.YOUNGER, self._younger_than),
             "the recipe's refresh policy": (Name.RECIPE, Name.UNREFRESHED),
             "fresh mining in place of the stored features": (Name.RECIPE, Name.STALE),
+            "stored positives in place of the batch's": (Name.RECIPE, Name.NEGATIVES),
+            "stored negatives in place of the batch's": (Name.RECIPE, Name.POSITIVES),
         }
         return {name: [pair] for name, pair in pairs.items() if set(pair) <= self.scores.keys()}
 
@@ -76,7 +78,7 @@ class Conclusion:
             notable = gap and gap.verdict in (Verdict.DIFFERENT, Verdict.UNCONFIRMED, Verdict.SEEDS_ONLY)
             if name in time_shares:
                 yield self._sentence(f'The recipe against "{name}" ({time_shares[name]:.0%} of its time)', pairs)
-            elif name in (Name.PLAIN, Name.TWO_VIEWS) or notable:
+            elif name in (Name.PLAIN, Name.TWO_VIEWS, *RIVALS) or notable:
                 yield self._sentence(f'The recipe against "{name}"', pairs)
 
     def sentences(self, split: str, time_shares: Mapping[str, float]) -> list[str]:

@@ -67,7 +67,7 @@ def _main_settings(config: Config) -> Iterator[tuple[str, float]]:
     method, traits = config.method, config.method_part.traits
     if method.name == "moco_v3":
         yield "initial key encoder momentum", method.momentum
-    elif (traits.stores or config.stored_sides) and not config.uses_bank:
+    elif config.has_key_encoder:
         yield "key encoder momentum", method.momentum
     if "method.temperature" not in unused(config) and (method.loss or traits.loss) != "conpl":
         yield "initial temperature" if method.name == "clip" else "temperature", method.temperature

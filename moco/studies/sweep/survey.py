@@ -22,6 +22,8 @@ log = logging.getLogger("moco")
 class Found(NamedTuple):
     split: str | None  # what would be scored
     fingerprint: str  # as in a summary
+    samples: int  # in training
+    classes: int
 
 
 def _open(config: Config, known: "Known | None" = None) -> "Source | None":
@@ -49,10 +51,11 @@ class Survey:
 
         key = data_settings(config)
         if key not in self._found:
-            source = _open(config)
-            self._found[key] = (
-                Found(record.scored_split(source, config), record.data_fingerprint(source)) if source else None
-            )
+            self._found[key] = None
+            if source := _open(config):
+                classes = 0 if source.labels is None else len(set(source.labels.tolist()))
+                split, fingerprint = record.scored_split(source, config), record.data_fingerprint(source)
+                self._found[key] = Found(split, fingerprint, source.size, classes)
         return self._found[key]
 
     def on_split(self, config: Config, split: str) -> Found | None:
