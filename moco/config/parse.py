@@ -248,12 +248,25 @@ def as_saved(config: Config, digests: Mapping[str, str] | None = None) -> dict[s
     return config.model_dump() | ({"parts": records} if records else {})
 
 
+def _renamed(tree: dict[str, Any], setting: str, name: str) -> dict[str, Any]:
+    """With `my_` before the name of a part, where `setting` chooses it and over its own settings."""
+    section, _, field = setting.partition(".")
+    value = tree[section][field]
+    chosen = [f"my_{one}" if one == name else one for one in value] if isinstance(value, list) else f"my_{name}"
+    renamed = {f"my_{key}" if key == name else key: own for key, own in tree.items()}
+    return renamed | {section: tree[section] | {field: chosen}}
+
+
 def from_saved(tree: Mapping[str, Any]) -> Settings:
     """Parts that it names need not be registered until they are made."""
     rest = dict(tree)
     try:
         for label, record in dict(rest.pop("parts", {})).items():
-            registry.expect(label, record)
+            kind, _, name = label.partition(".")
+            ours = registry.find(registry.SETTING[kind], name)
+            if ours and not ours.foreign:  # a later release has taken its name, and must not stand in for it
+                rest, name = _renamed(rest, registry.SETTING[kind], name), f"my_{name}"
+            registry.expect(kind, name, record)
     except (KeyError, TypeError, ValueError) as error:
         raise MocoError("`parts` is a run's own record of its plugins, and this one is damaged.") from error
     return flatten(rest)

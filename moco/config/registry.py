@@ -236,9 +236,8 @@ def record(part: Part) -> dict[str, Any]:
     return {"origin": part.origin, "digest": part.digest, "traits": traits, "settings": list(part.options.model_fields)}
 
 
-def expect(label: str, saved: Mapping[str, Any]) -> None:
-    """Let a recorded part, such as `backbone.tiny`, stand in by name, so that its run can be read without it."""
-    kind, _, name = label.partition(".")
+def expect(kind: str, name: str, saved: Mapping[str, Any]) -> None:
+    """Let a recorded part stand in by name, so that its run can be read without it."""
     known = find(SETTING[kind], name)
     if known is None or known.target is None:
         fields: dict[str, Any] = dict.fromkeys(saved["settings"], (Any, None))

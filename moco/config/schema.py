@@ -32,6 +32,8 @@ class Data(Section):
     """What the validation split is called."""
     test_names: list[str] = ["test", "testing"]
     """What the test split is called."""
+    test_classes: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Where the data names no split, hold out this share of its classes for testing: the last by name."""
     split_by: Literal["auto", "column", "name"] = "auto"
     """What alone gives the split, where a split column and the names of files disagree. `auto`: refused there."""
     files: list[str] | None = None

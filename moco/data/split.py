@@ -57,6 +57,22 @@ def _name_the_unused(table: SampleTable, declared: np.ndarray, data: Data) -> No
     leave_out([f"{name} ({counted(n, each)})" for name, n in counts.items()], f"named for no split (see {NAMES})", noun)
 
 
+def _in_last_classes(table: SampleTable, data: Data) -> np.ndarray:
+    """Metric learning's usual split: the first classes train, and the others are never seen."""
+    labels = np.full(len(table), -1) if table.labels is None else table.labels
+    classes = np.setdiff1d(labels, [-1])
+    count = int(len(classes) * data.test_classes)
+    if min(count, len(classes) - count) < 2:
+        raise MocoError(
+            f"data.test_classes={data.test_classes} must leave two classes to train on and two to score, and "
+            f"{data.root} has {len(classes)} in all. Give each class a folder, or set data.test_classes=0."
+        )
+    log.info(
+        "No split is named, so the %d classes from %s on are the test split.", count, table.classes[classes[-count]]
+    )
+    return labels >= classes[-count]
+
+
 def _declared(table: SampleTable, data: Data, bare_classes: bool) -> tuple[SampleTable, bool]:
     """The rows that are in a split, with that split and their labels, and whether the data names any split."""
     declared = weigh(table, data)
@@ -65,8 +81,10 @@ def _declared(table: SampleTable, data: Data, bare_classes: bool) -> tuple[Sampl
         declared[:] = TRAIN
     elif (declared == NO_SPLIT).any():
         _name_the_unused(table, declared, data)
-    if not table.unit and (has_splits or bare_classes):
+    if not table.unit and (has_splits or bare_classes or data.test_classes):
         table = with_class_folders(table, partial(split_depths, data=data), declared)
+    if data.test_classes and not has_splits:
+        declared[_in_last_classes(table, data)], has_splits = TEST, True
     table = replace(table, declared=declared).take(np.flatnonzero(declared >= 0))
     if table.labels is None:
         return table, has_splits

@@ -19,6 +19,9 @@ _FIRST_SCALE = 0.01  # of class vectors. They are normalised, so short ones turn
 class CrossBatchMemory(Method):
     """XBM (Wang et al., 2020): the loss within the batch, plus the same loss against the store.
 
+    The second term meets the batch's keys too. Without them, a sample whose class is not stored would have no positive,
+    and a softmax would leave it out.
+
     The store is filled with the step's own features, at no cost, or by a momentum encoder from the same view.
     """
 

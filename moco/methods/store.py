@@ -106,6 +106,7 @@ class QueueStore(Store):
     A step is offered `sample` of the entries, and their logits shrink by `decay` for each step of age. Drift is
     measured on `groups` BatchNorm groups when `schedule` says. `content` gives equal samples one id, for masking.
     Nothing is offered before `from_step`. `offers` may limit the entries to being positives, or negatives.
+    `with_batch` puts the batch's own keys beside them, as if those had entered before the loss.
     """
 
     def __init__(
@@ -123,12 +124,13 @@ class QueueStore(Store):
         content: Tensor | None = None,
         from_step: int = 0,
         offers: str = "both",
+        with_batch: bool = False,
     ) -> None:
         super().__init__(contrast)
         self.bucket, self.refresher, self.views, self.eviction = bucket, refresher, views, eviction
         self.sample = sample if sample and sample < bucket.size else None
         self.decay, self.schedule, self.groups = decay, schedule, groups
-        self.from_step, self.offers = from_step, offers
+        self.from_step, self.offers, self.with_batch = from_step, offers, with_batch
         # One more row, so that the id −1 of an empty slot maps to −1.
         self.content = None if content is None else torch.cat([content, torch.full_like(content[:1], -1)])
         self.measuring, self._ever_enqueued = Stopwatch(bucket.device), False
@@ -155,23 +157,26 @@ class QueueStore(Store):
         if not self.has_started(batch):
             return self._none(batch) if keys is None else super().candidates(batch, keys)
         stored = self._stored(batch)
-        return stored if self.offers == "both" else self._in_one_role(batch, stored, batch.all_rows(keys))
+        return self._beside_keys(batch, stored, keys) if self.with_batch or self.offers != "both" else stored
 
     def _none(self, batch: Batch) -> Candidates:
         return self.contrast.candidates(batch, self.bucket.features[:0], batch.tags[:0])
 
-    def _in_one_role(self, batch: Batch, stored: Candidates, keys: Tensor) -> Candidates:
-        """The batch's keys come first, and take the other role."""
-        count = len(keys)
-        is_stored = torch.arange(count + len(stored.labels), device=keys.device) >= count
-        as_positives = is_stored if self.offers == "positives" else ~is_stored
-        return self.contrast.candidates(
-            batch,
-            torch.cat([keys, stored.features]),
-            batch.tags + stored.tags,
+    def _beside_keys(self, batch: Batch, stored: Candidates, keys: Tensor) -> Candidates:
+        """The batch's keys come first. Unless they always count, they take only the role that the store does not."""
+        count, as_positives, as_negatives = len(batch.ids), None, None
+        if self.offers != "both":
+            is_key = torch.arange(count + len(stored.labels), device=keys.device) < count
+            offered = torch.ones_like(is_key) if self.with_batch else ~is_key
+            as_positives, as_negatives = (offered, is_key) if self.offers == "positives" else (is_key, offered)
+        return replace(
+            stored,
+            features=torch.cat([batch.all_rows(keys), stored.features]),
+            tags=batch.tags + stored.tags,
             filled=None if stored.filled is None else stored.filled + count,
-            offered=~as_positives,
+            offered=as_negatives,
             as_positives=as_positives,
+            encoded=(batch.step - F.pad(stored.ages, (count, 0)), batch.step),
             weights=None if stored.weights is None else F.pad(stored.weights, (count, 0), value=1),
         ).without_own_sample()
 
@@ -265,9 +270,9 @@ class QueueStore(Store):
         self._arriving = Entries(np.concatenate([entries.table for entries in each]))
         self._placement = bucket.place_entries(self._arriving)
         width = self.sample or bucket.size
-        count = min(len(bucket), width)
+        count, keys = min(len(bucket), width), size if self.with_batch else 0
         planned = StorePlan(
-            priority=self.contrast.priority(plan.step, count, width),
+            priority=self.contrast.priority(plan.step, keys + count, keys + width),
             tags=self._arriving.tags(),
             placement=self._placement,
             refresh=self.refresher.plan(bucket, plan),

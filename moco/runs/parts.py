@@ -134,6 +134,7 @@ class Parts:
             content=None if planner.content is None else upload(planner.content, self.device),
             from_step=queue.from_step,
             offers=queue.offers,
+            with_batch=config.method_part.traits.one_view,
         )
 
     def _warn_of_repeats(self) -> None:

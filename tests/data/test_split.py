@@ -41,6 +41,21 @@ def write_files(*names):
         at(name).write_bytes(ppm(number))
 
 
+def test_the_last_classes_are_held_out_only_where_no_split_is_named():
+    write_files(*(f"{name}/{number}.ppm" for name in "abcdefghi" for number in range(3)))
+    halves = source("data.test_classes=0.5").splits
+    assert sizes() == (27, 0, 0) and halves.unseen
+    assert {halves.table.classes[label] for label in halves.table.labels[halves.test]} == set("fghi")
+    assert sizes("data.test_classes=0.5 data.held_out=validation") == (9, 6, 12)
+    with pytest.raises(MocoError, match="has 9 in all"):
+        source("data.test_classes=0.2")
+    shutil.rmtree("d")
+    write_files(
+        *(f"{split}/{name}/{number}.ppm" for split in ("train", "test") for name in "abcd" for number in (0, 1))
+    )
+    assert sizes("data.test_classes=0.5") == (8, 0, 8)
+
+
 @pytest.mark.parametrize("name", ["class_named_train", "hub_names", "labels_beside_folders", "nested_splits"])
 def test_the_outermost_folder_decides(name):
     CASES[name]()

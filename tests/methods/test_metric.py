@@ -13,7 +13,7 @@ from tests.helpers import config, take_steps, trainer, untimed
 from tests.methods.cases import MINING
 from tests.methods.test_methods import after_warm_up, keys_of
 
-XBM = "method.name=xbm method.momentum=0 queue.mask_same_id=false"
+XBM = "method.name=xbm method.momentum=0"
 
 
 def points(count, seed):
@@ -81,11 +81,16 @@ def test_a_bank_is_filled_with_every_sample_and_takes_a_batch_with_repeats():
 def test_xbm_adds_the_loss_against_the_store_and_stores_its_own_view(momentum):
     method, batch, (queries, _) = after_warm_up(XBM, f"method.momentum={momentum}")
     labels, bucket, outcome = batch.tags.labels, method.store.bucket, method(batch)
-    terms = [
-        moco.contrastive(queries, labels, *stored, margin=0.3) for stored in ((), (bucket.negatives, bucket.labels))
+    keys = keys_of(method, batch, 0) if momentum else queries
+    features, classes, ids = (
+        torch.cat(both) for both in ((keys, bucket.negatives), (labels, bucket.labels), (batch.ids, bucket.ids))
+    )
+    against_store = [
+        moco.contrastive(query[None], label[None], features[ids != own], classes[ids != own], 0.3)
+        for query, label, own in zip(queries, labels, batch.ids)
     ]
-    torch.testing.assert_close(outcome.loss, sum(terms))
-    torch.testing.assert_close(outcome.stored, keys_of(method, batch, 0) if momentum else queries)
+    expected = moco.contrastive(queries, labels, margin=0.3) + torch.stack(against_store).mean()
+    torch.testing.assert_close((outcome.loss, outcome.stored), (expected, keys))
 
 
 @pytest.mark.parametrize("momentum", [0, 0.9])
@@ -94,17 +99,27 @@ def test_xbms_entries_can_be_encoded_again(momentum):
 
 
 @pytest.mark.parametrize("offers", ["positives", "negatives"])
-def test_a_store_in_one_role_leaves_the_other_to_the_batch(offers):
-    method, batch, (queries, _) = after_warm_up(XBM, f"method.loss=supcon queue.offers={offers} queue.size=200")
-    labels, bucket, terms = batch.tags.labels, method.store.bucket, []
+@pytest.mark.parametrize("name", ["xbm", "supcon"])
+def test_a_store_in_one_role_leaves_the_other_to_the_batch(name, offers):
+    method, batch, (queries, _) = after_warm_up(
+        f"method.name={name} method.loss=supcon queue.offers={offers} queue.size=200"
+    )
+    labels, bucket, keys, terms = batch.tags.labels, method.store.bucket, keys_of(method, batch, int(name != "xbm")), []
     for query, sample, label in zip(queries, batch.ids, labels):
         from_store = ((bucket.labels == label) == (offers == "positives")) & (bucket.ids != sample)
-        from_batch = ((labels == label) != (offers == "positives")) & (batch.ids != sample)
-        features = torch.cat([bucket.negatives[from_store], queries[from_batch]])
+        from_batch = batch.ids != sample
+        if name == "supcon":  # which has its own key, and otherwise nothing of the batch
+            from_batch = ~from_batch | ((labels == label) != (offers == "positives"))
+        features = torch.cat([bucket.negatives[from_store], keys[from_batch]])
         classes = torch.cat([bucket.labels[from_store], labels[from_batch]])
         if label in classes:
             terms.append(moco.supcon(query[None], label[None], 0.2, features, classes))
-    torch.testing.assert_close(method(batch).loss, moco.supcon(queries, labels, 0.2) + torch.stack(terms).mean())
+    in_batch = moco.supcon(queries, labels, 0.2) if name == "xbm" else 0
+    torch.testing.assert_close(method(batch).loss, in_batch + torch.stack(terms).mean())
+
+
+def test_xbm_draws_its_negatives_from_the_batch_and_the_store_together():
+    assert take_steps(trainer(XBM, "negatives.strategy=random negatives.count=20"), 4)[-1]["negatives"] == 20
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,20 @@ def test_an_agents_arguments_name_the_plugin_and_its_settings(mine, forgotten):
     assert moco.open_run("run").settings["tiny.width"] == 4
 
 
+def test_a_stored_part_whose_name_we_have_since_taken_is_not_mistaken_for_ours(forgotten, capsys):
+    loss = "def loss(queries, keys, candidates, *, weight=1.0):\n    return -weight * (queries * keys).sum(1)"
+    write(f"@moco.register('loss', 'my_contrastive')\n{loss}")
+    assert main(["train", *words("method.loss=my_contrastive out=run"), "my_contrastive.weight=2", PLUGIN]) == 0
+    saved = Path("run/config.yaml")
+    saved.write_text(saved.read_text().replace("my_contrastive", "contrastive"))
+    forgotten()
+    stored = RunFolder("run").config()
+    assert stored.loss_part.foreign and float(stored.options(stored.loss_part)["weight"]) == 2
+    longer = "train", "train.extend=run", "train.steps=8", "out=longer"
+    assert "needs the loss my_contrastive: pass --plugin mine.py" in refused(capsys, *longer)
+    assert main([*longer, PLUGIN]) == 0
+
+
 def test_a_shipped_loss_can_be_named_apart_from_its_method():
     apart, named = (take_steps(trainer(case), 3)[-1]["loss"] for case in ("method.loss=supcon", "method.name=supcon"))
     assert apart == named and config("method.loss=supcon").uses_labels

@@ -76,8 +76,8 @@ def test_a_labelled_recipe_meets_its_rivals_on_as_many_samples():
 def test_the_paragraph_tells_stored_positives_from_stored_negatives_and_names_the_rivals():
     arms = {Name.NEGATIVES: (2, 0, 1.6), Name.POSITIVES: (4, 2, 3.6), Name.CLASS_VECTORS: (9, 1, 4)}
     text = paragraph(GAINS | arms, recipe="method.name=supcon")
-    assert "stored positives in place of the batch's: +3.00" in text
-    assert "stored negatives in place of the batch's: +1.00" in text and 'against "no store, class vectors"' in text
+    assert "the stored positives: +3.00" in text
+    assert "the stored negatives: +1.00" in text and 'against "no store, class vectors"' in text
 
 
 def paragraph(gains, time_shares=None, seeds=3, recipe=""):

@@ -49,8 +49,8 @@ class Conclusion:
             "fresher negatives at the same count": (Name.YOUNGER, self._younger_than),
             "the recipe's refresh policy": (Name.RECIPE, Name.UNREFRESHED),
             "fresh mining in place of the stored features": (Name.RECIPE, Name.STALE),
-            "stored positives in place of the batch's": (Name.RECIPE, Name.NEGATIVES),
-            "stored negatives in place of the batch's": (Name.RECIPE, Name.POSITIVES),
+            "the stored positives": (Name.RECIPE, Name.NEGATIVES),
+            "the stored negatives": (Name.RECIPE, Name.POSITIVES),
         }
         return {name: [pair] for name, pair in pairs.items() if set(pair) <= self.scores.keys()}
 
