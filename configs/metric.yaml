@@ -5,5 +5,5 @@ augment: {crop: 0.35, flip: 0.5, jitter: 0}
 model: {backbone: resnet18, pretrained: true, freeze_statistics: true, head: none, bn_group: 16}
 method: {name: xbm, loss: supcon, temperature: 0.1, momentum: 0}
 negatives: {strategy: batch}
-train: {epochs: 10, batch_size: 32, per_class: 4, optimizer: lamb, lr: 2e-3, warmup_epochs: 0.3, weight_decay: 0.01}
+train: {epochs: 10, batch_size: 32, per_class: 4, optimizer: lamb, lr: 5e-4, warmup_epochs: 0.3, weight_decay: 0.01}
 eval: {metrics: [retrieval], during: 2}
