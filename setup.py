@@ -24,7 +24,7 @@ setup(
             "pyjpegls>=1.4",
             "pillow-heif>=1",
             "pytest",
-            "pytest-xdist",
+            "pytest-xdist>=3.8",
             "ruff",
             "mypy",
             "import-linter",

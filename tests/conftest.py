@@ -1,5 +1,7 @@
+import gc
 import logging
 import os
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -15,6 +17,10 @@ if unusable_gpu():  # the tests then run on the CPU, here and in child processes
 torch.set_num_threads(1)  # the same in child processes, so that results can be compared bit for bit
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all that the tests have imported
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
@@ -27,6 +33,21 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     log = logging.getLogger("moco")
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture
+def trials_here(monkeypatch):
+    """A sweep trains in this process, which saves importing torch for each trial."""
+    from moco.runs.train import train
+    from moco.studies.sweep import launch
+
+    def start(trial, *_):
+        trial.folder.path.mkdir(parents=True, exist_ok=True)
+        trial.folder.log_file.touch()
+        train(trial.config)
+        return MagicMock(poll=lambda: 0)
+
+    monkeypatch.setattr(launch, "_start", start)
 
 
 @pytest.fixture(scope="session")

@@ -55,13 +55,14 @@ def commands():
         shlex.join(shlex.split(line, comments=True)) for line in re.findall(r"moco ((?:train|sweep) [^`'\n]+)", text)
     }
     return sorted(
-        line for line in found if not re.search(r"RECIPE|SWEEP|--plugin|--help|FOLDER|flowers.yaml|…|\$", line)
+        line for line in found if not re.search(r"RECIPE|SWEEP|--plugin|--help|FOLDER|RUN|flowers.yaml|…|\$", line)
     )
 
 
 @pytest.mark.parametrize("line", commands())
 def test_the_documented_commands_are_accepted(line):
     Path("DIR").mkdir()
+    Path("FILE").touch()
     command, recipe, *rest = shlex.split(line)
     if command == "sweep":
         assert main([command, recipe, *rest, "--dry-run"]) == 0

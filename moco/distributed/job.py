@@ -134,5 +134,6 @@ def join(device: torch.device, deadline: float = LONG_WAIT) -> Iterator[Job]:
                     lost = f"rank {rank} lost another rank while {watchdog.work}"
                     raise MocoError(f"{lost}. It may have been killed: {error}") from error
             watchdog.announce(f"rank {rank} failed while {watchdog.work}: {error}")
+            watchdog.wait_until_heard()
             raise
         job.leave()

@@ -28,6 +28,7 @@ class Watchdog:
         self.store, self.rank, self.size = store, rank, size
         self._doing = "starting", LONG_WAIT
         self._done = threading.Event()
+        self._cause: str | None = None  # kept, since the store may end before this rank does
 
     def doing(self, work: str, seconds: float = LONG_WAIT) -> None:
         """`work` may go without progress for this long."""
@@ -40,14 +41,23 @@ class Watchdog:
     def cause(self) -> str | None:
         """Why the job is ending, if any rank has said so."""
         with suppress(RuntimeError):
-            if self.store.check([_CAUSE]):
-                return str(self.store.get(_CAUSE).decode())
-        return None
+            if self._cause is None and self.store.check([_CAUSE]):
+                self._cause = self.store.get(_CAUSE).decode()
+                self.store.set(f"heard/{self.rank}", "")
+        return self._cause
 
     def announce(self, cause: str) -> None:
         """The first stands."""
         with suppress(RuntimeError):
             self.store.compare_set(_CAUSE, "", cause)
+
+    def wait_until_heard(self) -> None:
+        """Rank 0 may hold the store. Were it to end at once, the others would not learn why."""
+        self.cause()
+        others, end = [f"heard/{rank}" for rank in range(1, self.size)], time.monotonic() + 1.5 * _BEAT
+        with suppress(RuntimeError):
+            while self.rank == 0 and others and not self.store.check(others) and time.monotonic() < end:
+                time.sleep(0.02)
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -115,7 +115,7 @@ def test_an_extension_keeps_the_choice_and_a_warm_start_the_stem():
     assert main([*resnet, "model.weights=small", "out=warm"]) == 0 and RunFolder("warm").config().model.small_stem
 
 
-def test_a_sweep_says_where_the_rules_followed_what_it_varied(caplog):
+def test_a_sweep_says_where_the_rules_followed_what_it_varied(caplog, trials_here):
     image_folder(Path("images"), each=32)
     with caplog.at_level(logging.INFO):
         assert main(["sweep", "folder", *TINY, "data.limit=64,80", "eval.during=0", "out=sweep"]) == 0

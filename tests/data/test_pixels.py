@@ -191,7 +191,10 @@ def test_an_animation_is_refused_and_a_photo_with_a_preview_is_not():
 @pytest.mark.parametrize("suffix", ["tif", "png"])
 @pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA"])
 def test_ordinary_files_read_as_pillow_shows_them(mode, suffix):
-    Image.fromarray(np.dstack([BYTES, BYTES[..., :1]])).convert(mode).save(name := f"image.{suffix}")
+    opaque = (mode, suffix) == ("P", "tif")  # a TIFF's palette has no transparency
+    Image.fromarray(BYTES if opaque else np.dstack([BYTES, BYTES[..., :1]])).convert(mode).save(
+        name := f"image.{suffix}"
+    )
     expected = Image.alpha_composite(Image.new("RGBA", (10, 12), "white"), Image.open(name).convert("RGBA"))
     np.testing.assert_array_equal(decode.decode(name, ImageSpec(channels=3, size=8)), expected.convert("RGB"))
 

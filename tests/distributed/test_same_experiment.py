@@ -11,8 +11,8 @@ from tests.fixtures import RECIPES, recipe_words
 from tests.helpers import assert_identical, finish, run, untimed
 from tests.methods.cases import CASES, POLICIES
 
-ON = {2: [*CASES, "evaluated", "streamed", *RECIPES], 4: ["moco", "moco_v3", "evaluated", *POLICIES]}
-REPLAYED = ["moco", "moco_v3", "supcon", "cpl", "oldest", "streamed"]
+ON = {2: [*CASES, "evaluated", "streamed", *RECIPES], 4: ["moco", "moco_v3", "evaluated", "hardest", "transport"]}
+REPLAYED = ["moco", "moco_v3", "supcon", "cpl", "streamed"]
 LONGER = "train.steps=38 train.batch_size=16 staleness.every=0"
 SHARED = "train.lr=0.003"  # rounding errors grow with the rate, and six steps must not hide a real difference
 

@@ -108,7 +108,7 @@ def test_a_saved_run_imports_nothing_and_asks_for_the_parts_that_a_command_needs
         moco.load_backbone("out.safetensors")
 
 
-def test_a_changed_plugin_is_named_before_resuming_and_is_not_reused(mine, forgotten, capsys):
+def test_a_changed_plugin_is_named_before_resuming_and_is_not_reused(mine, forgotten, capsys, trials_here):
     def edited():
         Path("mine.py").write_text(Path("mine.py").read_text() + "#")
         forgotten()

@@ -94,7 +94,7 @@ def test_a_wandb_file_gives_the_trials_of_the_command_line(capsys):
     assert "wandb sweep s.yaml" in refused(capsys, "sweep", "s.yaml")
 
 
-def test_a_sweep_files_metric_ranks_also_in_a_later_report(capsys):
+def test_a_sweep_files_metric_ranks_also_in_a_later_report(capsys, trials_here):
     Path("s.yaml").write_text("metric: {name: linear}\nparameters: {method.temperature: {values: [0.1, 0.5]}}")
     assert main(["sweep", "s.yaml", *words("eval.metrics=[knn,linear] eval.during=0 out=sweep")]) == 0
     best = f"Highest Linear probe accuracy: .*, {max(float(row['linear']) for row in results()):.2f}"

@@ -126,7 +126,7 @@ def random_crops(sample: Sample, seeds: np.ndarray, augment: Augment, spec: Imag
     image = decode(sample, spec, needed_side(augment, spec.size))
     boxes = draw_boxes(seeds, image.size[1], image.size[0], augment, spec.crops == "anywhere")
     crops = []
-    for top, left, height, width, flip in boxes.astype(int):
+    for top, left, height, width, flip in boxes.astype(int).tolist():  # Pillow refuses NumPy's integers
         crop = image.crop((left, top, left + width, top + height)).resize((spec.size, spec.size), _filter(spec))
         crops.append(as_array(crop)[..., :: -1 if flip else 1])
     return crops
