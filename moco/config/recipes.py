@@ -109,7 +109,8 @@ def load(recipe: str | None, overrides: Mapping[str, Any]) -> Config:
         settings["out"] = str(path.parent)  # a run's own settings continue it, wherever it has been moved
     if not extended and changes.keys() & {"train.epochs", "train.steps", "train.minutes"}:
         # What a run chose for its own length is chosen again for this one.
-        settings |= {key: AUTO for key in PLAIN if key in read_yaml(path).get("chosen", [])}
+        chosen = read_yaml(path).get("chosen", [])
+        settings |= {key: AUTO for key in PLAIN if key in chosen}
     settings = _on_top(changes, settings)
     config = validate(settings)
     kept = settings_of(config)

@@ -521,8 +521,7 @@ class Config(Section):
     @property
     def has_key_encoder(self) -> bool:
         """Of a method that can store. Some have one only to fill their store."""
-        traits = self.method_part.traits
-        return not self.uses_bank and (self.stores_features or (traits.stores and not traits.one_view))
+        return not self.uses_bank and (self.stores_features or self.method_part.traits.keys_without_store)
 
     @property
     def labelled_in_batch(self) -> bool:

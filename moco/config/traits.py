@@ -64,3 +64,8 @@ class Traits(BaseModel):
 
     # Backbones
     channels_last: bool = False  # takes images in that layout, which is faster but breaks `.view`
+
+    @property
+    def keys_without_store(self) -> bool:
+        """Whether a method that can store also has keys, of a second view, when it does not."""
+        return self.stores and not self.one_view

@@ -37,7 +37,7 @@ class MinedIndex(QueueStore):
     def update(self, batch: Batch, queries: Tensor, keys: Tensor | None) -> None:
         super().update(batch, queries, keys)
         if not self.has_started(batch):
-            batch.held[self] = self._none(batch)
+            batch.held[self] = self._no_candidates(batch)
             batch.store_metrics.append({"mined": 0})
             return
         bucket = self.bucket

@@ -155,11 +155,11 @@ class QueueStore(Store):
 
     def candidates(self, batch: Batch, keys: Any) -> Candidates:
         if not self.has_started(batch):
-            return self._none(batch) if keys is None else super().candidates(batch, keys)
+            return self._no_candidates(batch) if keys is None else super().candidates(batch, keys)
         stored = self._stored(batch)
         return self._beside_keys(batch, stored, keys) if self.with_batch or self.offers != "both" else stored
 
-    def _none(self, batch: Batch) -> Candidates:
+    def _no_candidates(self, batch: Batch) -> Candidates:
         return self.contrast.candidates(batch, self.bucket.features[:0], batch.tags[:0])
 
     def _beside_keys(self, batch: Batch, stored: Candidates, keys: Tensor) -> Candidates:

@@ -111,8 +111,7 @@ def _check_views(
             f"{config.method_part} takes views {sorted(taken)}, and only {count} are made, from 0. "
             "For more, set augment.views to a part that makes them."
         )
-    traits = config.method_part.traits
-    has_queue = traits.stores and not traits.one_view and config.stores_features and not config.uses_bank
+    has_queue = config.method_part.traits.keys_without_store and config.stores_features and not config.uses_bank
     if has_queue and 1 not in method.key_views:
         raise MocoError(f"{config.method_part} takes `store`, which holds view 1's keys. Put 1 in its `key_views`.")
     unused = [view for view in range(2, len(shapes)) if view not in taken]

@@ -20,7 +20,7 @@ from moco.training.schedule import rates
 
 CPU = torch.device("cpu")
 ENDLESS = 10**7  # steps
-Settings = TypeVar("Settings")
+T = TypeVar("T")
 
 
 class Clock:
@@ -52,7 +52,7 @@ def train_until(config: Config, clock: Clock, source: Source | None = None) -> t
     return learner.method.encoder, plan.step * len(plan.ids)
 
 
-def rival_of(kind: type[Settings], words: Sequence[str]) -> Settings:
+def rival_of(kind: type[T], words: Sequence[str]) -> T:
     """A dataclass from `name=value` words. A tuple's values stand between commas."""
     given = dict(word.split("=") for word in words)
     split = {

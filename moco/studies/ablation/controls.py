@@ -118,8 +118,7 @@ def _changes(config: Config, data: Found | None) -> Iterator[tuple[Name, Setting
     # At a momentum of exactly 0 and without a store, SupCon and CPL take another form, with twice the negatives.
     changes_form = traits.forms and config.objective_has("two_views")
     yield Name.PLAIN, no_store | {"method.momentum": _NEGLIGIBLE if changes_form else 0}
-    keys_without_store = traits.stores and not traits.one_view  # the others have a key encoder only to fill a store
-    if keys_without_store:
+    if traits.keys_without_store:
         yield Name.MOMENTUM, no_store | {"method.momentum": momentum or _DEFAULTS["method.momentum"]}
     if changes_form:
         yield Name.TWO_VIEWS, no_store | {"method.momentum": 0, "method.symmetric": False}
@@ -132,12 +131,12 @@ def _changes(config: Config, data: Found | None) -> Iterator[tuple[Name, Setting
     small = {"queue.kind": "fifo", "queue.size": few, "queue.sample": None, "queue.delay": 0}
     exact = small | unrefreshed | {"refresh.policy": "full"}
     yield Name.EXACT, exact | {"method.momentum": momentum}
-    if momentum and not keys_without_store:
+    if momentum and not traits.keys_without_store:
         yield Name.EXACT_PLAIN, exact | {"method.momentum": 0}
     if config.refresh.policy != "none":
         yield Name.UNREFRESHED, unrefreshed
     if config.negatives.fresh:
-        side = {} if keys_without_store else {"queue.sides": config.queue.sides or "second"}
+        side = {} if traits.keys_without_store else {"queue.sides": config.queue.sides or "second"}
         yield Name.STALE, side | {key: _DEFAULTS[key] for key in ("negatives.strategy", *_OF_MINING)}
     if not config.takes_stored_positives:
         return

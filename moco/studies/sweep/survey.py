@@ -47,13 +47,14 @@ class Survey:
 
     def find(self, config: Config) -> Found | None:
         """None if the data cannot be opened."""
+        from moco.data.content import unique
         from moco.runs import record
 
         key = data_settings(config)
         if key not in self._found:
             self._found[key] = None
             if source := _open(config):
-                classes = 0 if source.labels is None else len(set(source.labels.tolist()))
+                classes = 0 if source.labels is None else len(unique(source.labels))
                 split, fingerprint = record.scored_split(source, config), record.data_fingerprint(source)
                 self._found[key] = Found(split, fingerprint, source.size, classes)
         return self._found[key]
