@@ -21,6 +21,11 @@ RECIPES = {
     "movielens": "data.root={root}/ratings",
 }
 
+SPARING_MINER = (
+    "recipe=retrieval data.root={root}/questions.csv data.corpus={root}/corpus.csv data.shared_columns=second "
+    f"{TEXT} eval.metrics=[] negatives.from_corpus=12 negatives.min_effect=0.005 queue.size=32 queue.from_step=1"
+)
+
 
 def recipe_words(name, root):
     from moco.config import recipes
@@ -91,4 +96,6 @@ def make_everything(root: Path):
         (f"u{user}", item, 4, time) for user in range(12) for time, item in enumerate(random.permutation(30)[:12])
     ]
     write_csv(root / "ratings/ratings.csv", [("userId", "movieId", "rating", "timestamp"), *chosen])
+    write_csv(root / "questions.csv", [("text", "second"), *((sentence(), sentence()) for _ in range(64))])
+    write_csv(root / "corpus.csv", [("second",), *((sentence(),) for _ in range(50))])
     return root

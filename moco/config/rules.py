@@ -157,8 +157,14 @@ def _metric_conflicts(config: Config) -> Iterator[str]:
 
 def _fresh_conflicts(config: Config) -> Iterator[str]:
     traits = config.method_part.traits
+    if config.negatives.from_corpus and not config.data_part.traits.prefixes:
+        yield f"negatives.from_corpus needs data.name={_having('data.name', 'prefixes')}."
     if not config.negatives.fresh:
+        if config.negatives.from_corpus:
+            yield "negatives.from_corpus is for mining. Set negatives.fresh=true."
         return
+    if config.negatives.from_corpus and 1 not in config.stored_sides:
+        yield "negatives.from_corpus needs an index of passages: method.name=pairs, with queue.sides=second or both."
     if not traits.stores and not traits.sides:
         yield f"negatives.fresh needs a store to search, and method.name={config.method.name} has none."
     elif config.negatives.strategy != "mined":

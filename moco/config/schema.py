@@ -284,6 +284,10 @@ class Negatives(Section):
     """Mining passes over this many of the hardest."""
     fresh: bool = False
     """With `mined`: the store only finds the hardest. They are encoded now, with gradient, and join the batch."""
+    min_effect: Share = 0.0
+    """With `fresh`: a query mines only if, as stored, its choice would take this much probability from its positive."""
+    from_corpus: Whole = 0
+    """With `fresh`: passages of the corpus that are encoded in each step, so that they can be mined too."""
     mask_same_label: bool = False
     """Leave out negatives of the query's class. The run then counts as using labels."""
     max_similarity: float | None = None

@@ -18,6 +18,7 @@ class Stream(IntEnum):
     DESCRIPTIONS = 8
     FOREIGN = 9
     CLASSES = 10
+    CORPUS = 11
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

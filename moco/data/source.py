@@ -85,6 +85,7 @@ class Source(ABC):
     splits: Splits | None = None  # what was read, and which of it is trained on and scored
     known: Known = Known()  # what a run saves of it; set once it is open
     descriptions: Items | None = None  # labelled texts that say what the classes mean
+    corpus: Items | None = None  # passages that answer no training question, where mining may draw on them
     benchmark: Benchmark | None = None  # only where there is held-out data with real answers
 
     @abstractmethod

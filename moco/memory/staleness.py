@@ -26,11 +26,12 @@ class MeasuringSchedule:
     every: int  # 0: never
     steps: int
     refresh_every: int = 1
+    dense_start: bool = True
 
     @property
     def count(self) -> int:
         """About how many measurements the run has."""
-        early = sum(step < min(self.every, self.steps) for step in _EARLY_STEPS)
+        early = sum(step < min(self.every, self.steps) for step in _EARLY_STEPS) if self.dense_start else 0
         return early + -(-self.steps // self.every) if self.every else 0
 
     def due(self, step: int) -> bool:
@@ -40,7 +41,8 @@ class MeasuringSchedule:
         period = -(-done // self.every)
         # Drift rises between refreshes. A fixed rhythm could always meet it at its lowest, or at its highest.
         early_by = int(period * _GOLDEN % 1 * min(self.refresh_every, self.every))
-        return done in (period * self.every - early_by, self.steps) or (done < self.every and done in _EARLY_STEPS)
+        is_early = self.dense_start and done < self.every and done in _EARLY_STEPS
+        return is_early or done in (period * self.every - early_by, self.steps)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from moco.methods.refresh import Refresher, RefreshPlan, StoredViews
 from moco.system.device import Stopwatch
 
 FirstViews = Iterable[tuple[Plan, Tensor]]  # view 0 of every sample of a stage, made only if read
-_COSTS = ("refresh_samples", "refresh_seconds", "staleness_seconds", "mined")
+_COSTS = ("refresh_samples", "refresh_seconds", "staleness_seconds", "mined", "mined_from_corpus")
 
 
 @dataclass

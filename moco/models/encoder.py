@@ -98,6 +98,13 @@ class Encoder(nn.Module):
         """Whether the samples of a group must go through the backbone together."""
         return self._has_batchnorm or self.has_dropout
 
+    def rows_for(self, count: int, share: int) -> int:
+        """The shortest pass that encodes the first `count` of `share` rows. A compiled pass keeps its one shape."""
+        if self.run is not run_tower:
+            return share
+        step = self.group_size if any(isinstance(layer, GroupedBatchNorm) for layer in self.modules()) else 1
+        return max(1, math.ceil(count / step)) * step
+
     def set_micro_batch(self, rows: int | None, share: int) -> None:
         """Backbones take at most `rows` at once from now on. `share` is this rank's part of a batch."""
         if rows is None or not rows % self.group_size or not self.needs_whole_groups:

@@ -107,7 +107,7 @@ def _find_pace(
     if config.queue.from_step:
         early = costs_under(trial | {"queue.from_step": _LONG_RUN, "staleness.every": 0}, timed / 2)
         costs = replace(costs, early_steps=config.queue.from_step, early_step=early.step)
-    return timed_with, costs
+    return timed_with, replace(costs, dense_start=not config.negatives.fresh)
 
 
 def _time_evaluation(config: Config, source: Source, device: torch.device, job: Job) -> tuple[Evaluation | None, float]:

@@ -21,7 +21,7 @@ from moco.memory.staleness import MeasuringSchedule
 from moco.methods.batch import Contrast
 from moco.methods.in_batch import Described
 from moco.methods.method import Loss
-from moco.methods.mining import MinedIndex
+from moco.methods.mining import CorpusIndex, MinedIndex
 from moco.methods.moco import KeyEncoder
 from moco.methods.pairs import Sides
 from moco.methods.refresh import Reencoder, Refresher
@@ -120,7 +120,22 @@ class Parts:
         make_store: Callable[..., QueueStore] = QueueStore
         if config.negatives.fresh:
             mining = replace(self._selection, same_label=self._selection.same_label or self.labelled)
-            make_store = partial(MinedIndex, mining=mining, query_encoder=self.encoder, remake=partial(remake, size=1))
+            passages, corpus = planner.source.corpus, None
+            if passages and views == (passages.view,):
+                corpus = CorpusIndex(
+                    passages, queue.size, config.negatives.from_corpus, key_encoder.dim, config.seed, self.device
+                )
+            make_store = partial(
+                MinedIndex,
+                mining=mining,
+                min_effect=config.negatives.min_effect,
+                corpus=corpus,
+                query_encoder=self.encoder,
+                remake=partial(remake, size=1),
+            )
+        # Early drift cannot harm a loss that sees no stored feature, and measuring it would slow a short run.
+        period, dense_start = config.refresh.every if policy else 1, not config.negatives.fresh
+        schedule = MeasuringSchedule(config.staleness.every, self.steps, period, dense_start)
         return make_store(
             self.contrast,
             bucket,
@@ -129,7 +144,7 @@ class Parts:
             eviction=self._eviction(),
             sample=queue.sample,
             decay=config.method.age_decay,
-            schedule=MeasuringSchedule(config.staleness.every, self.steps, config.refresh.every if policy else 1),
+            schedule=schedule,
             groups=config.staleness.groups,
             content=None if planner.content is None else upload(planner.content, self.device),
             from_step=queue.from_step,

@@ -14,6 +14,7 @@ from moco.runs.folder import Row
 _AVERAGED = (
     "age", "drift", "spread", "stored_spread", "gradient_cosine", "hard_negative_recall",
     "negatives", "own_sample_share", "same_class_share", "index_recall", "mined", "mined_age",
+    "mined_from_corpus",
 )  # fmt: skip
 WORST = {"drift": max, "gradient_cosine": min, "hard_negative_recall": min}
 _FINAL = ("loss", "chance", "refresh_samples", "refresh_seconds", "staleness_seconds")

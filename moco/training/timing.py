@@ -28,9 +28,10 @@ class Costs:
     checkpoint_every: int
     early_steps: int = 0  # that come before a store is read
     early_step: float = 0.0
+    dense_start: bool = True  # of the measurements
 
     def of_run(self, steps: int) -> float:
-        measuring = MeasuringSchedule(self.measure_every, steps).count * self.measurement
+        measuring = MeasuringSchedule(self.measure_every, steps, dense_start=self.dense_start).count * self.measurement
         saving = (2 + steps // self.checkpoint_every) * self.checkpoint
         early = min(steps, self.early_steps)
         return self.first_step + early * self.early_step + (steps - early) * self.step + measuring + saving

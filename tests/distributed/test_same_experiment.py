@@ -7,11 +7,14 @@ import torch
 
 from moco.runs.folder import RunFolder
 from tests.distributed.launch import torchrun
-from tests.fixtures import RECIPES, recipe_words
+from tests.fixtures import RECIPES, SPARING_MINER, recipe_words
 from tests.helpers import assert_identical, finish, run, untimed
 from tests.methods.cases import CASES, POLICIES
 
-ON = {2: [*CASES, "evaluated", "streamed", *RECIPES], 4: ["moco", "moco_v3", "evaluated", "hardest", "transport"]}
+ON = {
+    2: [*CASES, "evaluated", "streamed", "corpus", *RECIPES],
+    4: ["moco", "moco_v3", "evaluated", "hardest", "transport"],
+}
 REPLAYED = ["moco", "moco_v3", "supcon", "cpl", "streamed"]
 LONGER = "train.steps=38 train.batch_size=16 staleness.every=0"
 SHARED = "train.lr=0.003"  # rounding errors grow with the rate, and six steps must not hide a real difference
@@ -20,6 +23,8 @@ SHARED = "train.lr=0.003"  # rounding errors grow with the rate, and six steps m
 def layers(name, data):
     if name in RECIPES:
         return [recipe_words(name, data)]
+    if name == "corpus":
+        return [SPARING_MINER.format(root=data)]
     if name == "streamed":
         return [SHARED, f"data.name=folder data.root={data}/captions data.stream=true", POLICIES["transport"]]
     return [SHARED, "eval.metrics=knn,prototype data.limit=131 eval.during=0" if name == "evaluated" else CASES[name]]

@@ -34,7 +34,7 @@ POLICIES = {
 MINING = "negatives.strategy=mined negatives.fresh=true negatives.count=2"
 FRESH = {
     "fresh_moco": f"{MINING} negatives.skip=1 method.symmetric=true queue.delay=1 queue.sample=40",
-    "fresh_bank": f"{MINING} queue.kind=bank refresh.policy=oldest",
+    "fresh_bank": f"{MINING} queue.kind=bank refresh.policy=oldest negatives.min_effect=0.5",
     "fresh_pairs": f"{MINING} method.name=pairs method.symmetric=true queue.sides=both method.momentum=0 "
     "queue.from_step=2",
 }

@@ -3,14 +3,16 @@
 import itertools
 import logging
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from moco.errors import MocoError
 from moco.losses.candidates import Selection, Tags
-from tests.fixtures import WORDS, text_model, write_csv
-from tests.helpers import batch_at, config, take_steps, trainer
+from moco.runs.folder import RunFolder
+from tests.fixtures import SPARING_MINER, WORDS, text_model, write_csv
+from tests.helpers import batch_at, config, refused, take_steps, trainer, words
 from tests.methods.cases import FRESH, MINING
 from tests.methods.test_resume import assert_resumes_exactly
 from tests.recording import take_gpu_path
@@ -74,6 +76,72 @@ def test_the_loss_and_its_gradient_are_those_of_the_batch_and_the_hardest_encode
     assert (bucket.entries.encoded == 5).nonzero().flatten().tolist() == slots and outcome.metrics["mined"] == len(
         slots
     )
+
+
+def test_only_queries_whose_positive_would_lose_enough_probability_mine(texts):
+    built = trainer(texts, "negatives.count=1 staleness.every=0 train.lr=0.3")
+    take_steps(built, 5)
+    store, batch = built.learner.method.stores["1"], batch_at(built, 5)
+    queries, keys = (encoded(built, batch.ids.tolist(), view).detach() for view in (0, 1))
+    slots = torch.tensor(search(built, batch, queries, store.bucket.features, 1))[:, 0]
+    twins = (batch.ids[:, None] // 2 == batch.ids // 2).fill_diagonal_(False)
+    weights = (queries.double() @ keys.double().T / 0.2).exp().masked_fill(twins, 0)
+    mined = ((queries * store.bucket.features[slots]).sum(1).double() / 0.2).exp()
+    effects = weights.diag() / weights.sum(1) - weights.diag() / (weights.sum(1) + mined)
+    store.min_effect, before = float(effects.sort().values[5:7].mean()), built.learner.method.encoder.encoded
+    wanted = slots[effects > store.min_effect].unique().tolist()
+
+    assert built.learner.forward(batch).metrics["mined"] == len(wanted) < len(slots.unique())
+    assert (store.bucket.entries.encoded == 5).nonzero().flatten().tolist() == wanted
+    assert built.learner.method.encoder.encoded - before == 2 * 8 + len(wanted)
+
+
+@pytest.mark.parametrize("size", [16, 100])
+def test_the_corpus_is_mined_by_the_features_of_its_newest_passages(texts, tmp_path, size):
+    """The encoder stands still, so the index can be made by hand. The corpus also has texts of training rows."""
+    own = [f"{text(number)} big" for number in range(30, 80, 2)]
+    (tmp_path / "c.txt").write_text("\n".join([text(passage_of(3)), *own, own[0], text(5)]))
+    built = trainer(
+        texts,
+        f"data.corpus=c.txt data.shared_columns=second negatives.from_corpus=6 queue.size={size} train.lr=1e-30",
+        "negatives.count=1 staleness.every=0",
+    )
+    take_steps(built, 5)
+    method, batch = built.learner.method, batch_at(built, 5)
+    store, passages = method.stores["1"], built.learner.planner.source.corpus
+    assert passages.count == len(own)
+    newest = np.unique(np.tile(store.corpus.order, 2)[:36][-size:])
+    corpus = method.encoder(passages.read(newest), [0] * len(newest), 1).detach()
+    queries = encoded(built, batch.ids.tolist(), 0).detach()
+    stored = store.bucket.features[[slot for (slot,) in search(built, batch, queries, store.bucket.features, 1)]]
+    best, rows = (queries @ corpus.T).max(1)
+    wanted = corpus[rows[best > (queries * stored).sum(1)].unique()]
+
+    assert built.learner.forward(batch).metrics["mined_from_corpus"] == len(wanted) > 0
+    found = batch.held[store].features[-len(wanted) :]
+    assert found.requires_grad and torch.cdist(wanted, found).amin(1).max() < 1e-3
+
+
+def test_sparing_mining_from_a_corpus_resumes_exactly(data, monkeypatch):
+    assert_resumes_exactly(monkeypatch, SPARING_MINER.format(root=data))
+    mined = [row["mined"] for row in RunFolder("whole").rows()[1:]]
+    assert 0 < max(mined) < 32 and any(row.get("mined_from_corpus") for row in RunFolder("whole").rows())
+
+
+def test_a_corpus_that_would_favour_held_out_answers_is_refused(texts, tmp_path, capsys):
+    write_csv(tmp_path / "d/train.csv", [("text", "second"), *((text(i), text(100 + i)) for i in range(16))])
+    write_csv(tmp_path / "d/test.csv", [("text", "second"), (text(50), text(100)), (text(51), text(151))])
+    (tmp_path / "c.txt").write_text("\n".join(map(text, range(152, 160))))
+    layers = [texts, "data.root=d negatives.from_corpus=4 train.steps=1 eval.metrics=recall_at_10"]
+    for advice, cure in (
+        ("needs data.corpus", "data.corpus=c.txt"),
+        ("data.shared_columns=second", "data.shared_columns=second"),
+        ("lacks this held-out answer", ""),
+    ):
+        assert advice in refused(capsys, "train", *words(*layers))
+        layers.append(cure)
+    (tmp_path / "c.txt").write_text("\n".join(map(text, range(151, 160))))
+    assert trainer(*layers).learner.planner.source.corpus.count == 9
 
 
 def test_the_share_of_the_truly_hardest_is_that_of_a_search_by_hand(texts):
@@ -140,6 +208,7 @@ def test_the_log_says_why_the_step_is_eager(monkeypatch, caplog):
     [
         ("negatives.strategy=random", "strategy=mined"),
         ("method.name=simclr", "needs a store"),
+        ("negatives.from_corpus=4", "data.name=questions"),
         ("queue.init=random", "queue.init=empty"),
         ("method.age_decay=0.9", "age_decay"),
         ("method.name=pairs queue.kind=bank", "queue.kind=fifo"),

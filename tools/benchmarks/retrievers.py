@@ -48,6 +48,8 @@ class Rival:
     scale: float = 20.0
     cached: int = 0  # the mini-batch of the cached loss; 0: the plain loss
     both_ways: int = 0
+    hardness: float = 0.0  # the strength of its hardness weighting
+    hardness_mode: str = "all_negatives"
     mine_at: tuple[float, ...] = ()  # shares of the time at which the model, as it then is, mines hard negatives
     negatives: int = 1
     skip: int = 0
@@ -66,9 +68,11 @@ def theirs(task: Task, clock: Clock, words: list[str]) -> tuple[Any, int]:
     model = st.SentenceTransformer(task.model, device="cpu")
     model.max_seq_length = MAX_TOKENS
     data = pairs = Dataset.from_dict(dict(zip(("anchor", "positive"), map(list, zip(*task.pairs("train"))))))
-    form = (
-        {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"} if rival.both_ways else {}
-    )
+    form: dict[str, Any] = {}
+    if rival.both_ways:
+        form |= {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
+    if rival.hardness:
+        form |= {"hardness_mode": rival.hardness_mode, "hardness_strength": rival.hardness}
     if rival.cached:
         loss = losses.CachedMultipleNegativesRankingLoss(model, rival.scale, mini_batch_size=rival.cached, **form)
     else:

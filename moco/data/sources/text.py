@@ -244,6 +244,39 @@ class Questions(_Text):
             self.answers = answers if (answers[1:, 0] == answers[:-1, 0]).any() else None
         if len(splits.scored):
             self.benchmark = self._search(splits.scored)
+        if config.negatives.from_corpus:
+            self.corpus = self._unused_passages(splits)
+
+    def _unused_passages(self, splits: Splits) -> Items:
+        """Those of the corpus that no training row has. No held-out judgement may decide which they are.
+
+        A model that pushed away every passage but the held-out answers would score well for that alone.
+        """
+        table = self._table
+        if not table.companions:
+            raise MocoError("negatives.from_corpus needs data.corpus, or a BEIR folder.")
+        if "second" not in self._config.data.shared_columns:
+            raise MocoError(
+                "negatives.from_corpus trains on the passages that held-out questions search. If all splits are meant "
+                "to share one collection, set data.shared_columns=second."
+            )
+        keys = cell_keys(table.companions[0].cells["second"])
+        answered = np.flatnonzero(self._right & self._present["second"])
+        held_out = np.intersect1d(answered, np.concatenate([splits.validation, splits.test]))
+        absent = held_out[~among(self._keys[1, held_out], np.concatenate([keys, self._keys[1, splits.train]]))]
+        if len(absent):
+            raise table.error(
+                absent[0],
+                "the corpus lacks this held-out answer. With negatives.from_corpus, training would meet its rivals as "
+                "negatives but not it, which inflates the score. Add every right passage to data.corpus.",
+            )
+        rows = np.sort(np.unique(keys, return_index=True)[1])
+        rows = rows[~among(keys[rows], self._keys[:2, splits.train].ravel())]
+        if not len(rows):
+            raise MocoError(
+                "negatives.from_corpus has nothing to add: every passage of the corpus is in a training row."
+            )
+        return self._tokens(self._keys.size + rows, "passage").items(view=1)
 
     def _identify(self, table: SampleTable) -> SampleTable:
         """Questions and right passages are content. A wrong passage is only kept from being a negative in training."""

@@ -40,7 +40,7 @@ STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
 }
 # Okabe and Ito's, without the yellow. Dashes and markers differ too, for print in grey and for more series.
-_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
 _DASHES, _MARKERS = ["-", "--", "-.", (0, (3, 1, 1, 1, 1, 1))], "os^Dv"
 _SINGLE_RUNS: Any = {"linestyle": "", "marker": "x", "markeredgewidth": 0.6, "alpha": 0.6}
 _WIDTH, _HEIGHT = 3.25, 2.2  # inches: a column of CVPR's or ICML's page
@@ -113,7 +113,7 @@ class Chart:
 
 def pen_for(index: int, **changes: Any) -> dict[str, Any]:
     return {
-        "color": _COLOURS[index % len(_COLOURS)],
+        "color": COLOURS[index % len(COLOURS)],
         "linestyle": _DASHES[index % len(_DASHES)],
         "marker": _MARKERS[index % len(_MARKERS)],
     } | changes
@@ -210,7 +210,7 @@ def line_key(arms: list[Arm]) -> str | None:
     for key in numeric_keys(trained):
         lines = len(_series(trained, key))
         places = lines * len({arm.values[key] for arm in trained})  # a random search leaves most of them empty
-        if lines <= min(len(_COLOURS), len(trained) / 2) and len(trained) >= 2 / 3 * places:
+        if lines <= min(len(COLOURS), len(trained) / 2) and len(trained) >= 2 / 3 * places:
             return key
     return None
 
