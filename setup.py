@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="moco",
-    version="0.1.0",
+    version="0.3.0",
     description="Momentum contrast, with the staleness of its negatives measured",
     python_requires=">=3.11",
     # configs/ is installed as moco/recipes, so that recipes are found by name outside a checkout.

@@ -1,5 +1,5 @@
 # Your own images: moco train folder data.root=DIR [train.minutes=5]
-# What is `auto` follows the data and the length of the run, by the rules in docs/budget.md.
+# What is `auto` follows the data and the length of the run, by the rules in docs/training.md.
 if_pretrained: adapt  # the settings below would wreck published weights
 data: {name: folder}
 augment:

@@ -1,3 +1,4 @@
+import gzip
 import os
 import subprocess
 import sys
@@ -118,6 +119,17 @@ def wait_until(condition, process):
         assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def write_idx(folder, split, pixels, labels):
+    """As Fashion-MNIST is published. `split` is train or t10k."""
+    folder.mkdir(exist_ok=True)
+    for kind, header, body in (
+        ("images-idx3", (2051, len(pixels), 28, 28), pixels),
+        ("labels-idx1", (2049, len(labels)), labels),
+    ):
+        content = np.array(header, ">i4").tobytes() + body.astype(np.uint8).tobytes()
+        (folder / f"{split}-{kind}-ubyte.gz").write_bytes(gzip.compress(content))
 
 
 def image_folder(root, splits=("train", "test"), each=16, size=(16, 16), suffix="png"):

@@ -1,4 +1,4 @@
-"""Measure this product beside lightly, on a CPU or a GPU. See docs/performance.md."""
+"""Measure this product beside lightly, on a CPU or a GPU. See docs/measurements.md."""
 
 import argparse
 import sys

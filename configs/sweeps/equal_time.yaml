@@ -1,5 +1,5 @@
 # Does transport still match momentum when each gets the same time? The steps are 702 (3 epochs) scaled by throughput
-# on two CPU cores. docs/studies.md has the figures, and says how to measure it on other hardware.
+# on two CPU cores. On other hardware, scale them by the `samples_per_second` in this sweep's results.csv.
 method: grid
 metric: {name: knn, goal: maximize}
 command: ["${env}", "${interpreter}", -m, moco, train, "${args}"]

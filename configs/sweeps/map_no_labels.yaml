@@ -11,6 +11,7 @@ parameters:
   method.loss: {value: info_nce}
   train.per_class: {value: null}
   method.momentum: {value: 0}
+  queue.from_step: {value: 0}
   refresh.budget: {value: 32}
   queue.size: {values: [256, 1024, 4096]}
   # At eight times the batch, the learning rate grows by √8, and the momentum is raised to the power 8.

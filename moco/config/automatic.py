@@ -1,6 +1,6 @@
 """Settings that may be `auto`, and the rules by which they follow the data and the length of the run.
 
-docs/budget.md states the rules, with the evidence for them.
+docs/training.md states the rules, and docs/measurements.md has the evidence for them.
 """
 
 import math

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Traits(BaseModel):
-    """The keyword arguments of `register`. docs/extending.md lists those that a plugin is likely to need."""
+    """The keyword arguments of `register`. docs/python.md lists those that a plugin is likely to need."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

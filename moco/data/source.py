@@ -70,6 +70,8 @@ Benchmark = Classification | Similarity | Retrieval
 
 
 class Source(ABC):
+    """A kind of data: it makes the views of any training sample from its id and a seed."""
+
     size: int  # training samples; a sample's id is its index
     inputs: Sequence[InputSpec]  # of each tower; a user's source may give dicts of their fields, with `kind`
     fingerprint: str  # changes when the training samples do

@@ -32,7 +32,10 @@ class Columns(NamedTuple):
 
 @dataclass(frozen=True)
 class Entries:
-    """What is known about some stored features. Each of `columns` is also a property: an int64 tensor on the CPU."""
+    """What is known about some stored features. `entries[rows]` takes some.
+
+    `ids`, `labels`, `steps`, `views`, `groups`, `positions` and `encoded` are int64 tensors on the CPU.
+    """
 
     table: np.ndarray  # (N, 7), and where a bucket keeps them, the ids of each entry's whole group
 

@@ -18,6 +18,8 @@ from moco.system.private import dot_rows
 
 
 class Policy(ABC):
+    """Brings a bucket's features up to date. `refresh` returns the number of samples that it encoded."""
+
     @abstractmethod
     def refresh(self, bucket: FeatureBucket, present: Present) -> int:
         """Update stored features in place. Returns how many samples were encoded for it."""

@@ -20,6 +20,8 @@ Loss = Callable[[Tensor, Any, Candidates], Tensor]  # of queries, their keys (or
 
 @dataclass
 class Outcome:
+    """What `forward` returns: this process's loss, metrics to log, and whatever `after_step` needs."""
+
     loss: Tensor  # this rank's; the mean over ranks is the batch's
     metrics: Metrics = field(default_factory=dict)  # read only where `batch.logged`; averaged over ranks
     stored: Any = None  # whatever `after_step` needs, such as the keys to enqueue

@@ -78,7 +78,7 @@ class Run:
 
 
 def open_run(path: str | Path, plugins: Iterable[str | Path] = ()) -> Run:
-    """It runs no code from the folder. `plugins` are files or modules to import, as with `--plugin`."""
+    """A saved run. No code is run from its folder. `plugins` are files or modules to import, as `--plugin` does."""
     loader.load(plugins)
     RunFolder(path).config()
     return Run(path)

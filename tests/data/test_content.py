@@ -1,6 +1,5 @@
 """A sample is its content: for splits, and for what a source tells the losses."""
 
-import gzip
 import os
 import shutil
 from pathlib import Path
@@ -15,7 +14,7 @@ from moco.data.source import Classification, Similarity
 from moco.errors import MocoError
 from moco.runs.opening import build_source
 from tests.fixtures import WORDS, recipe_words, write_csv
-from tests.helpers import CPU, config, image_folder
+from tests.helpers import CPU, config, image_folder, write_idx
 
 SPLITS = ("train", "val", "test")
 PLAIN = "data.limit=null augment.mask=0 augment.shift=0 augment.noise=0"
@@ -48,9 +47,7 @@ def wave(number):
 def public_images(draw, sizes, data):
     for split, count in (("train", sizes["train"]), ("t10k", 20)):
         pixels, labels = np.stack([picture(draw()) for _ in range(count)]), np.arange(count, dtype=np.uint8) % 2
-        for kind, header, body in (("images-idx3", (0, count, 28, 28), pixels), ("labels-idx1", (0, count), labels)):
-            whole = np.array(header, ">i4").tobytes() + body.tobytes()
-            Path(f"d/{split}-{kind}-ubyte.gz").write_bytes(gzip.compress(whole))
+        write_idx(Path("d"), split, pixels, labels)
     return "data.name=fashion-mnist"
 
 

@@ -1,4 +1,3 @@
-import gzip
 import shutil
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from moco.data.spec import ImageSpec
 from moco.errors import MocoError
 from moco.runs.opening import build_source
 from tests.data.earlier import known_from
-from tests.helpers import CPU, config, image_folder, refused, run, take_steps, trainer, words
+from tests.helpers import CPU, config, image_folder, refused, run, take_steps, trainer, words, write_idx
 
 FOLDER = "data.name=folder data.root=images"
 
@@ -125,13 +124,7 @@ def test_streamed_jpegs_replay_exactly_and_can_be_refreshed():
 def test_fashion_mnist_is_read_from_gz_files():
     pixels = np.random.default_rng(0).integers(0, 256, (12, 1, 28, 28), dtype=np.uint8)
     for split in ("train", "t10k"):
-        for kind, header, body in (
-            ("images-idx3", (2051, 12, 28, 28), pixels if split == "train" else ~pixels),
-            ("labels-idx1", (2049, 12), pixels[:, 0, 0, 0] % 10),
-        ):
-            Path(f"{split}-{kind}-ubyte.gz").write_bytes(
-                gzip.compress(np.array(header, ">i4").tobytes() + body.tobytes())
-            )
+        write_idx(Path(), split, pixels if split == "train" else ~pixels, pixels[:, 0, 0, 0] % 10)
     found = source("data.name=fashion-mnist data.root=.")
     assert np.array_equal(found.images.pixels[:12], pixels) and np.array_equal(found.labels, pixels[:, 0, 0, 0] % 10)
     Path("t10k-images-idx3-ubyte.gz").write_bytes(b"cut")

@@ -1,4 +1,4 @@
-"""Counts what one rank hands to collectives in a step, against the formula of docs/distributed.md."""
+"""Counts what one rank hands to collectives in a step, against the formula of docs/gpu.md."""
 
 from collections import Counter
 from pathlib import Path

@@ -68,7 +68,7 @@ def test_a_rule_resumes_exactly_and_its_encodings_are_counted(monkeypatch):
 
 
 def test_the_documented_quota_gives_every_class_as_many_rows():
-    exec(next(example for example in examples("extending.md") if "quota" in example), {})
+    exec(next(example for example in examples("python.md") if "quota" in example), {})
     built = trainer("queue.evict=quota queue.size=50")
     take_steps(built, 6)
     assert Counter(built.learner.method.store.bucket.labels.tolist()) == dict.fromkeys(range(10), 5)

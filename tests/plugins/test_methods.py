@@ -89,7 +89,7 @@ def test_a_method_of_its_own_can_take_the_store():
         trainer("method.name=by_hand")
 
 
-MULTI_CROP = next(example for example in examples("extending.md") if "MultiCrop" in example)
+MULTI_CROP = next(example for example in examples("python.md") if "MultiCrop" in example)
 CROPS = "augment.views=crops crops.small=2 method.name=multi_crop"
 
 

@@ -1,5 +1,6 @@
-"""Accuracy against the time of training: the `folder` recipe beside lightly's MoCo and FastSiam. See docs/budget.md.
+"""Accuracy against the time of training: the `folder` recipe beside lightly's MoCo and FastSiam.
 
+See docs/measurements.md.
 Each point is a whole run, with a schedule of its own. On a CPU each run has one core, and several run side by side.
 """
 

@@ -1,4 +1,4 @@
-"""Metric learning for equal CPU time, beside pytorch-metric-learning. See docs/metric.md.
+"""Metric learning for equal CPU time, beside pytorch-metric-learning. See docs/measurements.md.
 
 python -m tools.benchmarks.metric FILE --split val "pml loss=cosface lr=3e-3" "moco time=0.5"
 """

@@ -1,4 +1,4 @@
-"""Retrievers trained for equal CPU time, beside sentence-transformers. See docs/retrieval.md.
+"""Retrievers trained for equal CPU time, beside sentence-transformers. See docs/measurements.md.
 
 python -m tools.benchmarks.retrieval DIR --split val "st batch=128 lr=1e-3" "moco train.lr=1e-3"
 """
