@@ -11,10 +11,15 @@ from moco.data.draws import Stream, hashed, permutation
 from moco.errors import MocoError
 
 
+def fitting_per_class(batch_size: int, classes: float, least: int = 1) -> int:
+    """The fewest samples of a class, from `least` up, with which so many classes fill a batch exactly."""
+    counts = range(max(least, math.ceil(batch_size / classes)), batch_size)
+    return next((count for count in counts if not batch_size % count), batch_size)
+
+
 def _require_classes(classes: int, batch_size: int, per_class: int) -> None:
     if classes * per_class < batch_size:
-        least = math.ceil(batch_size / classes)
-        fitting = next(count for count in range(least, batch_size + 1) if not batch_size % count)
+        fitting = fitting_per_class(batch_size, classes)
         raise MocoError(
             f"A batch of {batch_size} with train.per_class={per_class} takes {batch_size // per_class} classes, and "
             f"training has {classes}. Set train.per_class={fitting}, or lower train.batch_size."

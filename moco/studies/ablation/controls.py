@@ -9,6 +9,7 @@ from enum import StrEnum
 from moco.config.identity import experiment_hash
 from moco.config.parse import FIELDS, Settings, amend, as_words, settings_of
 from moco.config.schema import Config
+from moco.data.order import fitting_per_class
 from moco.errors import MocoError, first_line
 from moco.studies.sweep.survey import Found
 
@@ -90,8 +91,8 @@ def _younger(config: Config) -> Settings:
 def _per_class(config: Config, batch: int, classes: float) -> int | None:
     """The recipe's or the usual one, or more where the classes are too few. None if nothing divides the batch."""
     own = config.train.per_class or 1
-    least = max(own if own > 1 else min(_PER_CLASS, max(2, batch // _PER_CLASS)), math.ceil(batch / classes))
-    return next((count for count in range(least, batch // 2 + 1) if not batch % count), None)
+    count = fitting_per_class(batch, classes, own if own > 1 else min(_PER_CLASS, max(2, batch // _PER_CLASS)))
+    return count if count < batch else None
 
 
 def _rivals(config: Config, no_store: Settings, data: Found | None) -> Iterator[tuple[Name, Settings]]:
