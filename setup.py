@@ -6,7 +6,7 @@ setup(
     name="moco",
     version="0.3.0",
     description="Momentum contrast, with the staleness of its negatives measured",
-    python_requires=">=3.11",
+    python_requires=">=3.14",
     # configs/ is installed as moco/recipes, so that recipes are found by name outside a checkout.
     packages=[*find_packages(include=["moco", "moco.*"]), "moco.recipes", "moco.recipes.sweeps"],
     package_dir={"moco.recipes": "configs"},
