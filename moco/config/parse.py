@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -21,7 +21,6 @@ from moco.config.automatic import AUTO, PLAIN
 from moco.config.schema import Config, Section
 from moco.errors import MocoError, suggestion
 
-Model = TypeVar("Model", bound=BaseModel)
 Settings = dict[str, Any]  # by dotted key
 MAX_FILE_BYTES = 1 << 20
 _PATHS = ("out", "data.root", "data.corpus", "model.weights", "train.extend")
@@ -203,7 +202,7 @@ def _explain(problem: Mapping[str, Any], section: tuple[str, ...]) -> str:
     return f"{key}: {problem['msg']}."
 
 
-def _checked(model: type[Model], values: Mapping[str, Any], *section: str) -> Model:
+def _checked[Model: BaseModel](model: type[Model], values: Mapping[str, Any], *section: str) -> Model:
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Literal, TypeVar, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
 
@@ -17,7 +17,6 @@ from moco.config.code_hash import code_hash
 from moco.config.traits import Traits
 from moco.errors import MocoError, suggestion
 
-T = TypeVar("T")
 Kind = Literal["backbone", "loss", "dataset", "source", "views", "policy", "eviction", "method", "metric"]
 SETTING: dict[str, str] = {  # that names a part of each kind
     "backbone": "model.backbone",
@@ -196,7 +195,7 @@ def describe(kind: str, name: str, target: Any, traits: Mapping[str, Any]) -> Pa
     return Part(kind, name, target, checked, _options(name, target), *_origin(target))
 
 
-def register(kind: Kind, name: str, **traits: Any) -> Callable[[T], T]:
+def register[T](kind: Kind, name: str, **traits: Any) -> Callable[[T], T]:
     """A decorator that enters a function or class under `name`. Its keyword-only parameters become settings."""
 
     def add(target: T) -> T:

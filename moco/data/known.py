@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from moco.config.schema import Config, Data
 from moco.data.manifest import Manifest, read_manifest
 from moco.data.spec import InputSpec, spec_from
 from moco.errors import MocoError
 
-S = TypeVar("S", bound=InputSpec)
 Fields = dict[str, Any]  # some of an `InputSpec`'s
 
 
@@ -61,7 +60,7 @@ class Known:
         data = {"rules": asdict(self.rules), "fingerprint": self.fingerprint}
         return {"inputs": [spec.as_dict() for spec in self.inputs], "fingerprint": self.training, "data": data}
 
-    def stored(self, kind: type[S], data: Data, side: int = 0) -> S | None:
+    def stored[S: InputSpec](self, kind: type[S], data: Data, side: int = 0) -> S | None:
         """A trained encoder's input, with what the user may still change of it."""
         if not self.inputs:
             return None
@@ -71,7 +70,7 @@ class Known:
             raise MocoError(f"The encoder reads {reads} data, which data.name={data.name} is not.")
         return replace(spec, **asked(data, kind.changeable))
 
-    def resolve(
+    def resolve[S: InputSpec](
         self, kind: type[S], data: Data, side: int = 0, measure: Callable[[Fields], S] | None = None, **fixed: Any
     ) -> S:
         """Each field comes from the first of: the user's settings, the stored run, the starting weights, the data.

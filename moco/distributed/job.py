@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,6 @@ from moco.distributed.collectives import enter
 from moco.distributed.watchdog import LONG_WAIT, Watchdog
 from moco.errors import MocoError, Stopped
 
-T = TypeVar("T")
 _JOINING = 600.0  # seconds for all ranks to arrive
 
 
@@ -38,7 +37,7 @@ class Job:
         dist.all_reduce(shared, dist.ReduceOp.MAX, group=self._hosts)
         return int(shared)
 
-    def on_leader(self, action: Callable[[], T]) -> T:
+    def on_leader[T](self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 and give every rank its result."""
         result: list[Any] = [action() if self.leads else None]
         if self._hosts is not None:

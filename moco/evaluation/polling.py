@@ -1,13 +1,11 @@
 """Giving a run the chance to stop during a long evaluation."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
 from moco.distributed.collectives import rank, total
 
-T = TypeVar("T")
 Poll = Callable[[], None]  # raises to stop the work
 
 
@@ -15,7 +13,7 @@ def never() -> None:
     """The poll of work that nothing stops."""
 
 
-def on_rank_zero(work: Callable[[Poll], T], poll: Poll, device: torch.device) -> T | None:
+def on_rank_zero[T](work: Callable[[Poll], T], poll: Poll, device: torch.device) -> T | None:
     """All ranks call this, and rank 0 does the work. `poll` is a collective, so the others poll whenever it does."""
 
     def goes_on(working: bool = False) -> bool:

@@ -4,7 +4,6 @@ import json
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import numpy as np
@@ -31,12 +30,11 @@ from moco.system.device import tune_process, upload
 from moco.system.files import atomic, require_new
 
 log = logging.getLogger("moco")
-S = TypeVar("S", bound=InputSpec)
 Named = tuple[Items, list[str]]
 _NEVER_CUT = 1024  # characters of a name
 
 
-def _spec(trained: Trained, kind: type[S], side: int = 0) -> S:
+def _spec[S: InputSpec](trained: Trained, kind: type[S], side: int = 0) -> S:
     return trained.known.resolve(kind, trained.config.data, side)
 
 

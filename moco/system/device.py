@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +19,6 @@ from moco.errors import MocoError
 from moco.system import gpus
 from moco.system.private import cpu_has_bf16
 
-T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Device types that take the code written for GPUs: few, large operations, and no value read back. That code is right
 # on a CPU too, only slower, so tests and benchmarks add "cpu".
@@ -121,7 +119,7 @@ def _second_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def in_second_stream(work: Callable[[], T], device: torch.device, overlap: bool = True) -> Callable[[], T]:
+def in_second_stream[T](work: Callable[[], T], device: torch.device, overlap: bool = True) -> Callable[[], T]:
     """Start `work`, on a GPU in a stream of its own. Call the result to have later work wait for it."""
     if device.type != "cuda" or not overlap:
         done = work()

@@ -31,8 +31,8 @@ class Build(NamedTuple):
         return card.driver >= self.least_driver and least <= (card.capability or least) <= greatest
 
 
-# Those of the torch in constraints.txt. PyPI has the first.
-BUILDS = Build("13.0", 580, (7.5, 12.9)), Build("12.6", 525, (5.0, 9.0))
+# PyPI has the first, for the torch in constraints.txt. The last release with the second is torch 2.14.
+BUILDS = Build("13.2", 580, (7.5, 12.9)), Build("12.6", 525, (5.0, 9.0))
 
 
 def _query(fields: str) -> list[list[str]]:
@@ -70,7 +70,7 @@ def build_for(found: list[Card]) -> Build | None:
 def remedy(found: list[Card], cuda: str | None) -> str:
     """For cards that torch cannot use. `cuda` is the version that it was built for."""
     build = build_for(found)
-    if build and build.cuda != cuda:
+    if build and build.cuda.partition(".")[0] != (cuda or "").partition(".")[0]:
         install = f"pip install --force-reinstall torch torchvision --index-url {build.url}"
         return f"Install the build for CUDA {build.cuda} (`{install}`)"
     if build:

@@ -234,7 +234,8 @@ def test_the_builds_are_those_that_torch_releases():
 @pytest.mark.parametrize(("capability", "index"), [(7.0, True), (9.0, False)])
 def test_setup_takes_a_build_that_works_and_the_demo_runs_anyway(capability, index, machine):
     machine("A card", capability, "580.65.06")
-    for name in ("tools/setup", "tools/demo", "moco/system/gpus.py", "requirements.txt", "constraints.txt", "setup.py"):
+    scripts = "tools/setup", "tools/demo", "moco/system/gpus.py"
+    for name in (*scripts, "requirements.txt", "constraints.txt", "setup.py", ".python-version"):
         Path("copy", name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, Path("copy", name))
     commands = {"pip": 'echo "$@" >> pip.log', "python": f'exec {sys.executable} "$@"'}
@@ -246,6 +247,7 @@ def test_setup_takes_a_build_that_works_and_the_demo_runs_anyway(capability, ind
     environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
     ended = subprocess.run(script, env=environment, capture_output=True, text=True, check=True)
     assert ("whl/cu126 torch torchvision" in Path("copy/pip.log").read_text()) == index
+    assert ("--constraint" in Path("copy/pip.log").read_text()) != index
     assert ("runs on the CPU" in ended.stderr) == RunFolder("run").finished == index
 
 

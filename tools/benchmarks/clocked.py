@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import TypeVar
 
 import torch
 from pydantic import TypeAdapter
@@ -20,7 +19,6 @@ from moco.training.schedule import rates
 
 CPU = torch.device("cpu")
 ENDLESS = 10**7  # steps
-T = TypeVar("T")
 
 
 class Clock:
@@ -52,7 +50,7 @@ def train_until(config: Config, clock: Clock, source: Source | None = None) -> t
     return learner.method.encoder, plan.step * len(plan.ids)
 
 
-def rival_of(kind: type[T], words: Sequence[str]) -> T:
+def rival_of[T](kind: type[T], words: Sequence[str]) -> T:
     """A dataclass from `name=value` words. A tuple's values stand between commas."""
     given = dict(word.split("=") for word in words)
     split = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,12 +21,11 @@ from moco.data.table import Sample, SampleTable
 from moco.errors import MocoError
 
 log = logging.getLogger("moco")
-T = TypeVar("T")
 _PROBED, _MEASURED, _GLANCED = 64, 256, 8  # images
 _REACH = 16  # where this many files around one are lost too, more is wrong than a stand-in should hide
 
 
-def each_row(action: Callable[[int], T], rows: np.ndarray, data: Data) -> Iterator[T]:
+def each_row[T](action: Callable[[int], T], rows: np.ndarray, data: Data) -> Iterator[T]:
     for start in range(0, len(rows), 4096):
         yield from workers(data.workers).map(action, rows[start : start + 4096])
 
@@ -44,7 +43,7 @@ class ImageFiles:
         alike = self.training if labels is None else self.training[labels[self.training] == labels[row]]
         return alike[np.argsort(np.abs(alike - row), kind="stable")[1 : _REACH + 1]]
 
-    def read(self, action: Callable[[Sample], T], row: int) -> T:
+    def read[T](self, action: Callable[[Sample], T], row: int) -> T:
         try:
             return action(self.sample(row))
         except BadImage as error:
@@ -124,7 +123,7 @@ class Survey:
             raise MocoError(f"{first} bands, and {second}. Save all images with the same bands.")
         return int(bands[many[0]])
 
-    def _each(self, action: Callable[..., T], rows: np.ndarray, spec: ImageSpec) -> Iterator[T]:
+    def _each[T](self, action: Callable[..., T], rows: np.ndarray, spec: ImageSpec) -> Iterator[T]:
         return each_row(partial(self.files.read, partial(action, spec=spec)), rows, self.files.data)
 
     def _require_overlap(self, rows: np.ndarray, spec: ImageSpec, limits: Sequence[float]) -> None:
