@@ -29,7 +29,7 @@ setup(
             "mypy",
             "import-linter",
             "types-PyYAML",
-            "pytorch-metric-learning",
+            "pytorch-metric-learning>=3.1",
             "pytrec-eval-terrier",
             "pandas",
             "sentence-transformers>=5",

@@ -87,8 +87,9 @@ def softmax_kernel(  # type: ignore[no-untyped-def]
         weighted = _dot(terms, tile, weighted * shrink[:, None], PRECISION)
         peak = higher
     out = split * batch + rows
-    tl.store(peaks + out, peak, mask=in_batch & (tl.program_id(2) == 0))
-    tl.store(masses + out, mass, mask=in_batch & (tl.program_id(2) == 0))
+    if tl.program_id(2) == 0:
+        tl.store(peaks + out, peak, mask=in_batch)
+        tl.store(masses + out, mass, mask=in_batch)
     tl.store(
         sums + out[:, None] * DIM + features[None, :], weighted, mask=in_batch[:, None] & (features[None, :] < DIM)
     )

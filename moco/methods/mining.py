@@ -177,7 +177,7 @@ class MinedIndex(QueueStore):
 
         for inputs, seeds in map(make, self._shares(rows, size)):
             if gradient:
-                features.append(gathered(query_encoder(inputs, seeds, view, track=False)))
+                features.append(gathered(query_encoder(inputs, seeds, view, appended=len(inputs))))
             if gradient and key_encoder is query_encoder:
                 keys.append(features[-1].detach())
             else:
@@ -201,6 +201,7 @@ class MinedIndex(QueueStore):
         """Let this step's passages in, and return the features of all that are in."""
         entered = self._entered(corpus, batch)
         self._encode_corpus(corpus, np.arange(entered - corpus.pace, entered) % corpus.size, batch, gradient=False)
+        self.refresher.samples += corpus.pace
         return corpus.features[:entered]
 
     def _encode_corpus(self, corpus: CorpusIndex, slots: np.ndarray, batch: Batch, gradient: bool) -> Tensor:

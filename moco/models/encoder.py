@@ -144,7 +144,8 @@ class Encoder(nn.Module):
             return self._pass(run_tower, backbone, inputs[rows], seeds[rows], view, total, first)
 
         def recompute(rows: slice) -> Tensor:
-            self.encoded += len(inputs[rows])
+            if total:
+                self.encoded += len(inputs[rows])
             return self._pass(run, backbone, inputs[rows], seeds[rows], view, 0)
 
         before = {name: self.get_buffer(name).clone() for name in self._unchecked_buffers}

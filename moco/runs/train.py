@@ -193,7 +193,8 @@ def _train_and_record(
         if by_colour is not None:
             summary["colour_accuracy"] = by_colour
         if passes := trainer.learner.passes:
-            summary["encodings_per_sample"] = passes + summary.get("refresh_samples", 0) / trainer.pace.samples
+            refreshed = summary.get("refresh_samples", 0) / trainer.pace.samples
+            summary["encodings_per_sample"] = passes + refreshed + summary.get("mined", 0) / config.train.batch_size
         summary |= {
             "captured": trainer.captured,
             "peak_memory_mb": peak_memory_mb(device),

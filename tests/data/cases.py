@@ -190,7 +190,7 @@ def pairs():
 def questions():
     write_pairs(negative=lambda number: sentence(2000 + number) * (number % 2))
     Path("corpus.txt").write_text("\n".join(map(sentence, range(3000, 3020))))
-    return f"recipe=retrieval {TEXT} eval.metrics=recall_at_10 data.corpus=corpus.txt"
+    return f"recipe=retrieval {TEXT} eval.metrics=recall_at_10 data.corpus=corpus.txt negatives.min_effect=0"
 
 
 @case

@@ -88,12 +88,13 @@ def test_only_queries_whose_positive_would_lose_enough_probability_mine(texts):
     weights = (queries.double() @ keys.double().T / 0.2).exp().masked_fill(twins, 0)
     mined = ((queries * store.bucket.features[slots]).sum(1).double() / 0.2).exp()
     effects = weights.diag() / weights.sum(1) - weights.diag() / (weights.sum(1) + mined)
-    store.min_effect, before = float(effects.sort().values[5:7].mean()), built.learner.method.encoder.encoded
+    store.min_effect, rows = float(effects.sort().values[5:7].mean()), []
+    built.learner.method.encoder.register_forward_pre_hook(lambda encoder, given: rows.append(len(given[0])))
     wanted = slots[effects > store.min_effect].unique().tolist()
 
     assert built.learner.forward(batch).metrics["mined"] == len(wanted) < len(slots.unique())
     assert (store.bucket.entries.encoded == 5).nonzero().flatten().tolist() == wanted
-    assert built.learner.method.encoder.encoded - before == 2 * 8 + len(wanted)
+    assert rows == [8, 8, len(wanted)]
 
 
 @pytest.mark.parametrize("size", [16, 100])

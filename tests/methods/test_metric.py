@@ -36,10 +36,10 @@ def test_the_contrastive_loss_has_the_gradient_of_the_hinge_and_xbms_value(store
 def test_cosface_is_the_librarys_and_leaves_out_unknown_labels():
     (anchors, labels), vectors = points(12, 0), points(5, 1)[0]
     reference = losses.CosFaceLoss(5, 3, margin=0.2, scale=10)
-    reference.W.data = vectors.detach().T.clone()
+    reference.weight.data = vectors.detach().clone()
     ours, theirs = moco.cosface(anchors, labels, vectors, 0.1, 0.2), reference(anchors, labels)
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(torch.autograd.grad(ours, vectors)[0], torch.autograd.grad(theirs, reference.W)[0].T)
+    torch.testing.assert_close(torch.autograd.grad(ours, vectors)[0], torch.autograd.grad(theirs, reference.weight)[0])
     padded = torch.cat([anchors, anchors[:3]]), F.pad(labels, (0, 3), value=-1)
     torch.testing.assert_close(moco.cosface(*padded, vectors, 0.1, 0.2), ours)
     with pytest.raises(ValueError, match="Label 4 has no row"):

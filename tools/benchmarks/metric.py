@@ -54,7 +54,7 @@ def _criterion(rival: Rival, classes: int, width: int) -> tuple[nn.Module, Any]:
     scale, margin, cosine = rival.scale, rival.margin, distances.CosineSimilarity()
     loss = {
         "cosface": lambda: losses.CosFaceLoss(classes, width, margin=margin, scale=scale),
-        "arcface": lambda: losses.ArcFaceLoss(classes, width, margin=np.degrees(margin), scale=scale),
+        "arcface": lambda: losses.ArcFaceLoss(classes, width, margin=margin, scale=scale),
         "proxy_anchor": lambda: losses.ProxyAnchorLoss(classes, width, margin, scale),
         "supcon": lambda: losses.SupConLoss(1 / scale),
         "contrastive": lambda: losses.ContrastiveLoss(1, margin, distance=cosine),
@@ -71,7 +71,6 @@ def theirs(config: Config, source: Source, clock: Clock, words: list[str]) -> tu
     from pytorch_metric_learning.samplers import MPerClassSampler
 
     rival, labels, dtype = rival_of(Rival, words), np.asarray(source.labels), DTYPES[config.train.precision]
-    np.random.seed(config.seed)
     backbone, random = start_backbone(config, source.inputs, 0, True), np.random.default_rng(config.seed)
     width = feature_width(backbone, source.inputs[0])
     if config.model.freeze_statistics:
@@ -80,10 +79,10 @@ def theirs(config: Config, source: Source, clock: Clock, words: list[str]) -> tu
     memory = CrossBatchMemory(loss, width, rival.memory, miner) if rival.memory else None
     groups = [{"params": backbone.parameters()}, {"params": loss.parameters()}]
     optimizer = torch.optim.AdamW(groups, weight_decay=rival.weight_decay, fused=True)
-    sampler = MPerClassSampler(labels, rival.per_class, rival.batch, 16 * rival.batch) if rival.per_class else None
+    sampler = MPerClassSampler(labels, rival.per_class, rival.batch) if rival.per_class else None
 
     def some_batches() -> np.ndarray:
-        ids = np.array(list(sampler)) if sampler else random.permutation(len(labels))
+        ids = np.ravel(list(sampler)) if sampler else random.permutation(len(labels))
         return ids[: len(ids) // rival.batch * rival.batch].reshape(-1, rival.batch)
 
     met = 0
