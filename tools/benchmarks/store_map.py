@@ -76,14 +76,12 @@ def read_panels(sweeps: list[Path]) -> list[Panel]:
 
 
 def _draw(panel: Panel, axes: Any) -> None:
-    """Means over seeds. Bands run from the lowest seed to the highest."""
-    lines = {store: [panel.scores(store, size) for size in panel.sizes] for store in STORES}
-    lines[NO_STORE] = [panel.scores(NO_STORE)] * len(panel.sizes)
+    """Means over seeds. The printed table has the intervals."""
+    lines = {store: [panel.scores(store, size).mean for size in panel.sizes] for store in STORES}
+    lines[NO_STORE] = [panel.scores(NO_STORE).mean] * len(panel.sizes)
     looks = [("o-", COLOURS[1]), ("s-", COLOURS[0]), ("^-", COLOURS[2]), ("--", "black")]
-    for (store, scores), (style, colour) in zip(lines.items(), looks):
-        axes.plot(panel.sizes, [score.mean for score in scores], style, color=colour, label=store)
-        low, high = ([pick(score.by_seed.values()) for score in scores] for pick in (min, max))
-        axes.fill_between(panel.sizes, low, high, color=colour, alpha=0.12, linewidth=0)
+    for (store, means), (style, colour) in zip(lines.items(), looks):
+        axes.plot(panel.sizes, means, style, color=colour, label=store)
     axes.set_xscale("log")
     axes.set_xticks(panel.sizes, [f"{size:,}" for size in panel.sizes])
     axes.minorticks_off()
