@@ -56,7 +56,10 @@ def _method_conflicts(config: Config) -> Iterator[str]:
     method, negatives, bank = config.method, config.negatives, config.uses_bank
     traits, loss, source = config.method_part.traits, config.loss_part, config.data_part.traits
     if config.train.batch_size % config.group_size and "train.batch_size" not in config.undecided:
-        yield f"train.batch_size={config.train.batch_size} must be a multiple of model.bn_group={config.group_size}."
+        yield (
+            f"train.batch_size={config.train.batch_size} must be a multiple of model.bn_group={config.group_size}, "
+            "the samples that share BatchNorm statistics or a dropout seed. Change either."
+        )
     if config.model.freeze_statistics and not (config.model.pretrained or config.model.weights):
         yield "model.freeze_statistics needs statistics to keep. Unset it, or set model.pretrained or model.weights."
     if config.model.whiten and (config.model.pretrained or config.model.weights):
@@ -112,6 +115,12 @@ def _setting_with(config: Config, trait: str) -> str:
     return _named(config, config.objective_has(trait) or config.method_part)
 
 
+def _reset(config: Config, key: str) -> str:
+    """The value may be a recipe's, which the user has never seen."""
+    section, name = key.split(".")
+    return f"Set {key}={type(getattr(config, section)).model_fields[name].default}."
+
+
 def _memory_conflicts(config: Config) -> Iterator[str]:
     queue, refresh, bank = config.queue, config.refresh, config.uses_bank
     if not config.stores_features:
@@ -125,7 +134,7 @@ def _memory_conflicts(config: Config) -> Iterator[str]:
             "method.age_decay": config.method.age_decay != 1,
         }
         for key in filter(idle.get, idle):
-            yield f"{key} acts on stored features, and this method with these negatives stores none."
+            yield f"{key} acts on stored features, and these settings store none. {_reset(config, key)}"
     if bank and (queue.delay or queue.from_step or queue.init == "random" or queue.offers != "both"):
         yield "queue.from_step, queue.offers, queue.delay and queue.init=random are for queue.kind=fifo."
     if config.eviction_part.foreign and (bank or queue.delay):
@@ -163,6 +172,11 @@ def _fresh_conflicts(config: Config) -> Iterator[str]:
         if config.negatives.from_corpus:
             yield "negatives.from_corpus is for mining. Set negatives.fresh=true."
         return
+    if config.negatives.from_corpus and "second" not in config.data.shared_columns:
+        yield (
+            "negatives.from_corpus trains on the passages that held-out questions search. If all splits are meant "
+            "to share one collection, set data.shared_columns=second."
+        )
     if config.negatives.from_corpus and 1 not in config.stored_sides:
         yield "negatives.from_corpus needs an index of passages: method.name=pairs, with queue.sides=second or both."
     if not traits.stores and not traits.sides:

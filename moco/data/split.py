@@ -328,6 +328,8 @@ def split(
     unseen = _has_unseen_classes(table, named_train, scored, rules)
     if len(scored):
         size = counted(len(scored), table.noun)
+        if unseen and table.labels is not None:
+            size += f" in {len(unique(table.labels[scored])):,} classes"
         log.info("The %s split has %s%s.", SPLITS[name], size, ", a fixed draw" if drawn else "")
 
     if not rules.filters_first:

@@ -213,7 +213,8 @@ def build_trainer(
             advice = f"Set train.batch_size={source.size} model.bn_group={source.size}"
         raise MocoError(f"train.batch_size={train.batch_size} exceeds the {source.size} training samples. {advice}.")
     if config.eval.metrics and source.benchmark is None:
-        log.info("No accuracy is reported: the data has no held-out split with labels or scores.")
+        advice = "" if source.labels is None else " Set data.held_out=validation, or for images data.test_classes."
+        log.info("No accuracy is reported: the data has no held-out split with labels or scores.%s", advice)
 
     tasks = (
         plan_tasks(source.labels, config.continual, config.seed)

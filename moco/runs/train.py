@@ -119,6 +119,16 @@ def _check_against_data(config: Config, trainer: Trainer, origin: Origin | None)
             "train.head_steps.",
             *(order.steps, config.train.head_steps),
         )
+    if config.train.head_steps and all(group["backbone"] for group in trainer.learner.optimizer.inner.param_groups):
+        log.warning(
+            "Nothing learns in the first %d steps, since there is no head. Set train.head_steps=0.",
+            config.train.head_steps,
+        )
+    if order.steps <= config.queue.from_step:
+        log.warning(
+            "The loss will never read the queue: it starts at step %d, and the run has %d. Lower queue.from_step.",
+            *(config.queue.from_step, order.steps),
+        )
 
 
 def _announce(config: Config, trainer: Trainer, folder: RunFolder, origin: Origin | None) -> None:

@@ -135,8 +135,8 @@ def test_a_corpus_that_would_favour_held_out_answers_is_refused(texts, tmp_path,
     (tmp_path / "c.txt").write_text("\n".join(map(text, range(152, 160))))
     layers = [texts, "data.root=d negatives.from_corpus=4 train.steps=1 eval.metrics=recall_at_10"]
     for advice, cure in (
-        ("needs data.corpus", "data.corpus=c.txt"),
         ("data.shared_columns=second", "data.shared_columns=second"),
+        ("needs data.corpus", "data.corpus=c.txt"),
         ("lacks this held-out answer", ""),
     ):
         assert advice in refused(capsys, "train", *words(*layers))

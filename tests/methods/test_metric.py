@@ -9,7 +9,7 @@ from pytorch_metric_learning import distances, losses, reducers
 import moco
 from moco.data.order import Order
 from moco.errors import MocoError
-from tests.helpers import config, take_steps, trainer, untimed
+from tests.helpers import config, run, take_steps, trainer, untimed
 from tests.methods.cases import MINING
 from tests.methods.test_methods import after_warm_up, keys_of
 
@@ -31,6 +31,14 @@ def test_the_contrastive_loss_has_the_gradient_of_the_hinge_and_xbms_value(store
     others, their_labels = stored or (anchors, labels)
     hard = (F.cosine_similarity(anchors[:, None], others, 2) > 0.5) & (labels[:, None] != their_labels)
     assert ours.item() == pytest.approx(theirs.item() + 0.5 * hard.sum().item() / 12) and hard.any()
+
+
+def test_a_queue_that_is_never_read_and_steps_that_train_nothing_are_named(caplog):
+    run("method.name=xbm model.head=none queue.from_step=2 train.head_steps=1 train.steps=2")
+    assert "never read the queue" in caplog.text and "Nothing learns in the first 1 steps" in caplog.text
+    caplog.clear()
+    run("method.name=proxy model.head=none train.head_steps=1 train.steps=2")
+    assert "Nothing learns" not in caplog.text
 
 
 def test_cosface_is_the_librarys_and_leaves_out_unknown_labels():

@@ -255,11 +255,6 @@ class Questions(_Text):
         table = self._table
         if not table.companions:
             raise MocoError("negatives.from_corpus needs data.corpus, or a BEIR folder.")
-        if "second" not in self._config.data.shared_columns:
-            raise MocoError(
-                "negatives.from_corpus trains on the passages that held-out questions search. If all splits are meant "
-                "to share one collection, set data.shared_columns=second."
-            )
         keys = cell_keys(table.companions[0].cells["second"])
         answered = np.flatnonzero(self._right & self._present["second"])
         held_out = np.intersect1d(answered, np.concatenate([splits.validation, splits.test]))
@@ -267,8 +262,8 @@ class Questions(_Text):
         if len(absent):
             raise table.error(
                 absent[0],
-                "the corpus lacks this held-out answer. With negatives.from_corpus, training would meet its rivals as "
-                "negatives but not it, which inflates the score. Add every right passage to data.corpus.",
+                f"the corpus lacks this held-out answer ({len(absent):,} in all). With negatives.from_corpus, training "
+                "would push away every passage but those, which inflates the score. Add them to data.corpus.",
             )
         rows = np.sort(np.unique(keys, return_index=True)[1])
         rows = rows[~among(keys[rows], self._keys[:2, splits.train].ravel())]
