@@ -134,7 +134,7 @@ def _memory_conflicts(config: Config) -> Iterator[str]:
             "method.age_decay": config.method.age_decay != 1,
         }
         for key in filter(idle.get, idle):
-            yield f"{key} acts on stored features, and these settings store none. {_reset(config, key)}"
+            yield f"{key} acts on stored features, and this run stores none. {_reset(config, key)}"
     if bank and (queue.delay or queue.from_step or queue.init == "random" or queue.offers != "both"):
         yield "queue.from_step, queue.offers, queue.delay and queue.init=random are for queue.kind=fifo."
     if config.eviction_part.foreign and (bank or queue.delay):
