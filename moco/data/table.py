@@ -162,12 +162,12 @@ class SampleTable:
     def with_cells(self, **columns: Any) -> "SampleTable":
         return replace(self, cells=pa.table(dict(zip(self.cells.column_names, self.cells.columns)) | columns))
 
-    def name(self, row: int) -> str:
+    def name(self, row: int | np.integer) -> str:
         if not self.unit and self.paths is not None:
             return printable(self.paths[row])
         return f"{printable(self.files[self.file[row]].name)} {self.unit} {self.number[row]}"
 
-    def error(self, row: int, problem: str) -> MocoError:
+    def error(self, row: int | np.integer, problem: str) -> MocoError:
         if self.unit == "line":
             return error_at(self.files[self.file[row]].path, self.number[row], problem)
         return MocoError(f"{self.name(row)}: {problem}")

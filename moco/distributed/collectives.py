@@ -72,7 +72,7 @@ def gather_shares(local: Tensor, count: int) -> Tensor:
     if not active():
         return local
     sizes = np.diff(count * np.arange(world_size() + 1) // world_size())
-    padded = local.new_zeros(sizes.max(), *local.shape[1:])
+    padded = local.new_zeros(int(sizes.max()), *local.shape[1:])
     padded[: len(local)] = local
     return torch.cat([part[:size] for part, size in zip(gather(padded).chunk(world_size()), sizes)])
 

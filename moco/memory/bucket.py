@@ -191,7 +191,8 @@ class FeatureBucket(Queue):
         for group in np.unique(groups):
             rows = np.flatnonzero(groups == group)
             whole, positions = _whole_group(entries[rows]), entries.columns.positions[rows]
-            features[rows] = self._call(encode, whole)[np.searchsorted(whole.columns.positions, positions)]
+            places = np.searchsorted(whole.columns.positions, positions)
+            features[rows.tolist()] = self._call(encode, whole)[places.tolist()]
         return features
 
     def _call(self, encode: Encode, entries: Entries) -> Tensor:

@@ -119,7 +119,8 @@ class Survey:
         if not len(many):
             return 3 if 3 in bands[self.training] else 1
         if len(others := np.flatnonzero(bands != bands[many[0]])):
-            first, second = (f"{self.files.sample(row)} has {self._header(row).bands}" for row in (many[0], others[0]))
+            rows = int(many[0]), int(others[0])
+            first, second = (f"{self.files.sample(row)} has {self._header(row).bands}" for row in rows)
             raise MocoError(f"{first} bands, and {second}. Save all images with the same bands.")
         return int(bands[many[0]])
 

@@ -46,9 +46,9 @@ def blend(image: np.ndarray, weights: list[float]) -> np.ndarray:
     if (own, greyed, flat) == (1, 0, 0):
         return image
     coloured = image.shape[2:] == (3,)
-    offset = flat and flat * (_LUMINANCE @ cv2.mean(image)[:3] if coloured else cv2.mean(image)[0])
+    offset = flat and flat * float(_LUMINANCE @ cv2.mean(image)[:3] if coloured else cv2.mean(image)[0])
     if coloured and greyed:
-        return cv2.transform(image, np.column_stack([own * np.eye(3) + greyed * _LUMINANCE, [offset] * 3]))
+        return cv2.transform(image, np.column_stack([own * np.eye(3) + greyed * _LUMINANCE, np.full(3, offset)]))
     return cv2.addWeighted(image, own + greyed, image, 0, offset)
 
 
