@@ -163,6 +163,7 @@ def test_the_python_examples_run_and_their_parts_train(desk):
 
 def test_every_shipped_study_is_in_the_manual_and_starts(desk):
     assert set(recipes.names(recipes.STUDIES)) <= {line[1] for line in commands("measurements.md")}
+    image_folder(Path("DIR"), splits=["train"], each=100)  # for a batch of 256
     desk("measurements.md")
 
 
