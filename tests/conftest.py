@@ -21,6 +21,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all that the tests have imported
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their objects as leaked at exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

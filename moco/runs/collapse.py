@@ -40,5 +40,5 @@ def describe_collapse(rows: list[Row]) -> str | None:
     if step is None:
         return None
     last = next(row for row in reversed(rows) if "spread" in row)
-    since = "still" if last["spread"] < SPREAD else "back at"
-    return f"features collapsed at step {step}; their spread is {since} {last['spread']:.2g} at step {last['step']}"
+    still = "still " if last["spread"] < SPREAD else ""
+    return f"features collapsed at step {step}; their spread is {still}{last['spread']:.2g} at step {last['step']}"

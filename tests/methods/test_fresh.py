@@ -126,6 +126,8 @@ def test_the_corpus_is_mined_by_the_features_of_its_newest_passages(texts, tmp_p
 def test_sparing_mining_from_a_corpus_resumes_exactly(data, monkeypatch):
     assert_resumes_exactly(monkeypatch, SPARING_MINER.format(root=data))
     mined = [row["mined"] for row in RunFolder("whole").rows()[1:]]
+    summary = RunFolder("whole").summary()
+    assert summary["encodings_per_sample"] == pytest.approx(2 + (5 * 12 / 6 + summary["mined"]) / 32)
     assert 0 < max(mined) < 32 and any(row.get("mined_from_corpus") for row in RunFolder("whole").rows())
 
 

@@ -54,7 +54,7 @@ def test_each_tower_replays_its_own_store(name, frozen, data):
 def test_mined_images_and_captions_go_through_their_own_towers(data):
     built = trainer(recipe_words("clip", data), MINING, "queue.sides=both method.momentum=0 train.batch_size=16")
     rows = take_steps(built, 3)
-    assert rows[0]["negatives"] <= 15 < rows[2]["negatives"] and built.learner.passes > 2
+    assert rows[0]["negatives"] <= 15 < rows[2]["negatives"] and rows[2]["mined"] > 0
 
 
 @pytest.mark.parametrize("name", ["pairs", "clip"])

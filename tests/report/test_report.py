@@ -98,8 +98,8 @@ def test_a_collapse_is_read_from_the_rows_of_finished_and_unfinished_trials(caps
     RunFolder("sweep/trial2").summary_file.unlink()
     for text in (reported(capsys), Path("sweep/report.html").read_text()):
         assert "queue.size=1 (1 collapsed)" in text and "queue.size=1 seed=0:" not in text
-        assert "queue.size=1 seed=1: features collapsed at step 20; their spread is still 0.001" in text
-        assert "queue.size=2 seed=0: features collapsed at step 10; their spread is back at 0.3" in text
+        assert "queue.size=1 seed=1: features collapsed at step 20." in text
+        assert "queue.size=2 seed=0: features collapsed at step 10." in text
 
 
 def test_logged_warnings_are_shown_once_as_text_and_a_flood_is_counted(capsys):

@@ -39,4 +39,4 @@ def test_a_mean_covers_the_steps_after_the_last_measurement():
 
 def test_a_recovery_is_told_from_a_lasting_collapse():
     assert describe_collapse(spreads(0, 0, 0, 0.002)).endswith("step 10; their spread is still 0.002 at step 40")
-    assert describe_collapse(spreads(0, 0, 0, 0.4)).endswith("step 10; their spread is back at 0.4 at step 40")
+    assert describe_collapse(spreads(0, 0, 0, 0.4)).endswith("step 10; their spread is 0.4 at step 40")

@@ -322,12 +322,12 @@ def _own_warnings(result: Result, alone: bool) -> Iterator[str]:
     if result.folder.status == "failed":
         yield f"failed. {result.folder.failure_file.read_text('utf-8').strip()}"
     if collapse := describe_collapse(result.rows):
-        yield f"{collapse}."
+        yield f"{collapse if alone else collapse.partition(';')[0]}."  # trials that collapsed alike share a line
     scored = result.size.samples
     if result.config and (shortcut := Evaluations.of(result.config, result.rows, scored=scored).shortcut):
         yield shortcut
     if result.config and (decline := finished_decline(result.config, result.rows, result.summary)):
-        yield decline if alone else f"{DECLINE}."
+        yield decline if alone else "ended worse than the start."
     yield from _logged_warnings(result)
 
 

@@ -106,7 +106,9 @@ class Sweep:
                     self._reuse(trial, finished)
         skipped = {trial.folder.path for trial in tried}
         waiting = [trial for trial in self.own_trials if not trial.folder.finished and trial.folder.path not in skipped]
-        log.info("%d of %d trials to run in %s, scored on %s", len(waiting), len(self.trials), self.root, self._splits)
+        if waiting or not skipped:  # an ablation's second round may have nothing to add
+            count = len(self.trials)
+            log.info("%d of %d trials to run in %s, scored on %s", len(waiting), count, self.root, self._splits)
         gpus = [] if self.trials[0].config.train.device == "cpu" else visible_gpus()
         jobs = 1 if self.is_array_task else self.options.jobs or max(1, len(gpus) // self.processes)
         if gpus and min(jobs, len(waiting)) * self.processes > len(gpus):
